@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import cache
@@ -15,6 +16,7 @@ from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.guards import is_public, is_within_domains
 
 MAX_REDIRECTS = 5
+_IN_MEMORY_BYTES = 2**20  # a larger file waits on disk until it is whole, so slow downloads take little memory
 _CONNECT_TIMEOUT_S = 4.0  # for an address that has others after it
 # Some hosts refuse a client with no name. Media are compressed already, and an encoded body could expand without bound.
 _HEADERS = {"User-Agent": "vl-serve", "Accept": "image/*, video/*, */*", "Accept-Encoding": "identity"}
@@ -97,11 +99,13 @@ async def _read(response: httpx.Response, budget: ByteBudget, param: str) -> byt
     if response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
         raise RequestError(f"{param} came with a Content-Encoding. Serve the file as it is.", param)
     budget.check(int(response.headers.get("Content-Length", 0)), param)
-    body = bytearray()
-    async for chunk in response.aiter_raw():
-        budget.spend(len(chunk), param)
-        body += chunk
-    return bytes(body)
+    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as body:
+        async for chunk in response.aiter_raw():
+            budget.spend(len(chunk), param)
+            body.write(chunk)
+        is_small = body.tell() <= _IN_MEMORY_BYTES
+        body.seek(0)
+        return body.read() if is_small else await asyncio.to_thread(body.read)
 
 
 def _is_certificate_error(error: BaseException | None) -> bool:

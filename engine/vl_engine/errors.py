@@ -13,6 +13,10 @@ class RequestError(ValueError):
         self.param = param
 
 
+class PromptTooLargeError(RequestError):
+    """The prompt as a whole is past a limit on tokens, images or bytes, so a shorter conversation might pass."""
+
+
 class EngineError(RuntimeError):
     """The engine could not answer a valid request. Other requests go on."""
 

@@ -58,6 +58,16 @@ class InputSettings(Declared):
         2048, integer(), "The most messages, and the most tools, in a prompt. It may have 8 times as many parts."
     )
     max_n: int = setting(128, integer(), "The most answers that one request may ask for.")
+    max_request_tokens: int = setting(
+        2**22,
+        integer(),
+        "The tokens in all the prompts and answers of a request for several answers. One with logprobs counts as 4.",
+    )
+    max_sampling_entries: int = setting(
+        2**20,
+        integer(),
+        "The entries of a request's `logit_bias`, `bad_words` and other lists, counted once for each copy of them.",
+    )
     max_stop_strings: int = setting(64, integer(), "The most stop strings in a request.")
     max_stop_length: int = setting(1024, integer(), "The characters in a stop string.")
     max_schema_bytes: int = setting(256 * 2**10, integer(), "The size of a schema, regex, choice list or grammar.")

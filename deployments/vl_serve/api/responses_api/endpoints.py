@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
-from vl_engine.inputs.prompts.builder import PromptTooLongError
+from vl_engine.errors import PromptTooLargeError
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_serve.api.formatter import Formatter
 from vl_serve.api.requests import attribute_grammar_errors_to
@@ -48,7 +48,7 @@ async def _with_conversation(
         while True:
             try:
                 return await build(await asyncio.to_thread(_read, service, fields, transcript))
-            except PromptTooLongError:
+            except PromptTooLargeError:
                 if fields.truncation != "auto" or not transcript.drop_oldest_turns():
                     raise
 

@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any
 
 from vl_engine.config.settings import EngineSettings
-from vl_engine.errors import RequestError
+from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
@@ -25,15 +25,11 @@ from vl_engine.models.family import placeholder_mismatch
 from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
-from vl_engine.protocol.request import Choice, Prompt, Request
+from vl_engine.protocol.request import Choice, Media, Prompt, Request
 from vl_engine.sampling_params import SamplingParams, resolve
 
 _SLICE_CHARACTERS = 2**15  # a long text's tokens are counted a slice at a time
 _CUT_TOKENS = 16  # more than the tokens that a cut between two slices adds
-
-
-class PromptTooLongError(RequestError):
-    """The prompt leaves no room in the context for an answer."""
 
 
 class PromptBuilder:
@@ -221,8 +217,8 @@ class PromptBuilder:
             return Prompt(token_ids, (), salt)
         files, fetch_s, file_bytes = await self._media.load(source.media, salt, self.max_model_len)
         media = [item for pages in files for item in pages]
-        if len(media) > len(files):
-            token_ids = await asyncio.to_thread(self._with_pages, token_ids, source, list(map(len, files)), truncation)
+        if [item.kind for item in media] != [ref.kind for ref in source.media]:
+            token_ids = await asyncio.to_thread(self._with_pages, token_ids, source, files, truncation)
         text_tokens = 0 if truncation else len(token_ids) - len(self._kinds(token_ids))
         has_pages = any(item.document_key for item in media)
         self._check_length(text_tokens, param, sum(item.grid.tokens for item in media), has_pages)
@@ -233,12 +229,19 @@ class PromptBuilder:
         return Prompt(expanded, spans, salt, fetch_s, file_bytes)
 
     def _with_pages(
-        self, token_ids: list[int], source: Conversation | RawPrompt, counts: list[int], truncation: Truncation | None
+        self,
+        token_ids: list[int],
+        source: Conversation | RawPrompt,
+        files: list[list[Media]],
+        truncation: Truncation | None,
     ) -> list[int]:
         """The prompt with a placeholder for each page, now that the files have been opened."""
         if isinstance(source, Conversation):  # its template may number the pictures
-            return self._chat_token_ids(source.with_pages(counts), truncation)
-        counts = [count for ref, count in zip(source.media, counts, strict=True) if ref.kind == "image"]
+            # An animation was given as an image, and is a video.
+            refs = [dataclasses.replace(ref, kind=file[0].kind) for ref, file in zip(source.media, files, strict=True)]
+            opened = dataclasses.replace(source, media=refs).with_pages(list(map(len, files)))
+            return self._chat_token_ids(opened, truncation)
+        counts = [len(pages) for ref, pages in zip(source.media, files, strict=True) if ref.kind == "image"]
         start, end = self._tokenizer.encode("<|vision_start|><|vision_end|>")
         return repeat_for_pages(token_ids, counts, self._config.image_token_id, start, end)
 
@@ -283,7 +286,7 @@ class PromptBuilder:
 
     def _too_long(self, size: str, param: str, advice: str = "Shorten it.") -> RequestError:
         # Agent frameworks look for the words "maximum context length" to know that they should trim the history.
-        return PromptTooLongError(
+        return PromptTooLargeError(
             f"This model's maximum context length is {self.max_model_len} tokens (max_model_len), answer included, "
             f"and the prompt has {size}. {advice}",
             param,

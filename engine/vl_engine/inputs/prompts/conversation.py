@@ -65,14 +65,15 @@ class Conversation:
     regions_media_index: Any = None  # as the caller gave it
 
     def with_pages(self, counts: Sequence[int]) -> Self:
-        """With each item of `media`, and its part, repeated once for each of its pages."""
-        remaining, messages = iter(counts), []
+        """With each item of `media`, and a part of its kind, repeated once for each of its pages."""
+        pages = [[ref] * count for ref, count in zip(self.media, counts, strict=True)]
+        remaining, messages = iter(pages), []
         for message in self.messages:
             if not isinstance(parts := message["content"], str):
-                message = message.copy()
-                message["content"] = [
-                    part for part in parts for _ in range(1 if part["type"] == "text" else next(remaining))
-                ]
+                message, repeated = message.copy(), []
+                for part in parts:
+                    is_text = part["type"] == "text"
+                    repeated += [part] if is_text else [ContentPart(type=ref.kind) for ref in next(remaining)]
+                message["content"] = repeated
             messages.append(message)
-        media = [ref for ref, count in zip(self.media, counts, strict=True) for _ in range(count)]
-        return replace(self, messages=messages, media=media)
+        return replace(self, messages=messages, media=[ref for refs in pages for ref in refs])

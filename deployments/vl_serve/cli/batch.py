@@ -96,7 +96,10 @@ def _answer(
     from vl_serve.batch.job import run_job
     from vl_serve.routing.backend import LocalBackend
 
-    with EngineClient(settings.engine) as engine, tqdm(total=total, initial=total - left, unit="line") as progress:
+    with (
+        EngineClient(settings.engine.for_single_owner()) as engine,
+        tqdm(total=total, initial=total - left, unit="line") as progress,
+    ):
         decided = dataclasses.replace(settings, engine=settings.engine.but(max_model_len=engine.info.max_model_len))
         service = Service(decided, engine.checkpoint, engine.tokenizer, LocalBackend(engine, False))
         asyncio.run(run_job(service, read_lines(path, settings.service), results, provenance, progress.update))

@@ -136,7 +136,7 @@ def _answer(args: argparse.Namespace, job: "FilesJob", tasks: "Iterator[FileTask
         from vl_engine.frontend.engine import EngineClient
         from vl_serve.batch.files_job import run_on_one_engine
 
-        with EngineClient(job.model.settings) as engine:
+        with EngineClient(job.model.settings.for_single_owner()) as engine:
             run_on_one_engine(job, engine, tasks, write)
 
 

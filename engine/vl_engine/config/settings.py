@@ -1,7 +1,7 @@
 """The engine's settings."""
 
 from dataclasses import MISSING, dataclass
-from typing import Any
+from typing import Any, Self
 
 from vl_engine.config import speculative
 from vl_engine.config.declaration import (
@@ -130,7 +130,8 @@ class EngineSettings(LoraSettings, InputSettings):
     speculative_config: dict[str, Any] = setting(
         {},
         speculative.speculative_config,
-        "vLLM's bounds on [speculation](speculation.md), as JSON. `method` is `suffix` or `ngram`.",
+        "vLLM's bounds on [speculation](speculation.md), as JSON. `method` is `ngram`, or `suffix`, which also "
+        "drafts from earlier answers. Default: `ngram` on a server; `suffix` in `LLM` and batch jobs.",
         "-sc",
     )
     enforce_eager: bool = setting(False, switch, "Turns CUDA graphs off.")
@@ -151,3 +152,7 @@ class EngineSettings(LoraSettings, InputSettings):
     stall_timeout_s: float | None = setting(
         None, number(), "A step that takes longer fails the health check. Default: 60 on a GPU, 600 on a CPU."
     )
+
+    def for_single_owner(self) -> Self:
+        """For a script or a batch job. Its requests are all one person's, so they may draft from each other."""
+        return self.but(speculative_config={"method": "suffix"} | self.speculative_config)

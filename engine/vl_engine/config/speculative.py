@@ -13,7 +13,7 @@ _METHODS = {"suffix": "suffix", "ngram": "ngram", "[ngram]": "ngram", "ngram_gpu
 class SpeculativeConfig:
     """The setting, with its defaults filled in. Each number is a bound: within it, drafts follow what is measured."""
 
-    method: str = "suffix"  # "ngram" takes nothing from earlier answers
+    method: str = "ngram"  # "suffix" also drafts from earlier answers, which lets callers probe each other's
     num_speculative_tokens: int = 31
     prompt_lookup_min: int = 1
     prompt_lookup_max: int | None = None

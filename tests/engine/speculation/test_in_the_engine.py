@@ -19,7 +19,7 @@ SCHEMA = {"properties": {key: {"type": "boolean"} for key in KEYS}, "required": 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["in turn", "overlapped"])
 def harness(request, tiny_checkpoint):
-    return Harness(tiny_checkpoint, async_scheduling=request.param)
+    return Harness(tiny_checkpoint, async_scheduling=request.param, speculative_config={"method": "suffix"})
 
 
 @pytest.fixture

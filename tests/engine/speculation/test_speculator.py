@@ -92,14 +92,15 @@ def test_among_like_rows_a_prediction_goes_on_from_where_it_was():
 @pytest.mark.parametrize(
     ("settings", "salt", "shared"),
     [
-        ({}, b"ours", True),
-        ({}, b"theirs", False),
+        ({}, b"ours", False),
+        ({"method": "suffix"}, b"ours", True),
+        ({"method": "suffix"}, b"theirs", False),
         ({"method": "ngram"}, b"ours", False),
-        ({"suffix_decoding_max_cached_requests": 0}, b"ours", False),
-        ({"enable_prefix_caching": False}, b"ours", False),
+        ({"method": "suffix", "suffix_decoding_max_cached_requests": 0}, b"ours", False),
+        ({"method": "suffix", "enable_prefix_caching": False}, b"ours", False),
     ],
 )
-def test_an_earlier_answer_is_drafted_from_only_under_its_own_salt(settings, salt, shared):
+def test_an_earlier_answer_is_drafted_from_only_if_asked_for_and_under_its_own_salt(settings, salt, shared):
     proposer = speculator(**settings)
     write(proposer, sequence(salt=b"ours"), TEXT)
     drafts = write(proposer, sequence(salt=salt), TEXT)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import socket
-import sys
 import threading
 from contextlib import contextmanager
 
@@ -14,7 +13,7 @@ class ScriptedServer:
     def __init__(self, key=None):
         self.key, self.bodies, self.running, self.most_running = key, [], 0, 0
         self.app = web.Application(client_max_size=2**26)
-        self.app.add_routes([web.get(path, self.models) for path in ("/v1/models", "/health")])
+        self.app.add_routes([web.get("/v1/models", self.models)])
         self.app.add_routes([web.post("/v1/chat/completions", self.chat)])
 
     async def models(self, request):
@@ -76,7 +75,3 @@ class ScriptedServer:
 def text_of(body):
     content = body["messages"][-1]["content"]
     return content if isinstance(content, str) else content[-1]["text"]
-
-
-if __name__ == "__main__":
-    web.run_app(ScriptedServer().app, host="127.0.0.1", port=int(sys.argv[1]))

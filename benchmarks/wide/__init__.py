@@ -1,0 +1,1 @@
+"""Times each feature through each interface, beside vLLM and another checkout: `python -m benchmarks.wide`."""

@@ -1,4 +1,4 @@
-"""The model's kernels: Triton and vendor kernels on a GPU, C on x86, and a torch reference of each that runs anywhere.
+"""The model's kernels: Triton and vendor kernels on a GPU, Numba on a CPU, and a torch reference of each.
 
 The names that need torch are imported on first use, so that a process without torch can read a self-test's report.
 """

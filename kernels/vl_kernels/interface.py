@@ -35,9 +35,11 @@ class Kernels:
     add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
     # (gate_up [T, 2 I]) -> silu(gate) * up [T, I]. gate_up is overwritten.
     swiglu: Callable[[Tensor], Tensor]
+    # (x [T, W]) -> GELU of x, in its approximation by tanh. x is overwritten.
+    gelu_tanh: Callable[[Tensor], Tensor]
     # (weight [out, in], bias) -> the layer, as a function of [T, in]
     prepare_linear: Callable[[Tensor, Tensor | None], Linear]
-    # By the kind of weight. Empty on a CPU, where a quantised matrix is dequantised as it is loaded.
+    # By the kind of weight. If it is empty, a quantised matrix is dequantised as it is loaded.
     prepare_quantized: Mapping[str, PrepareQuantized]
     add_lora: AddLora
     sampling: SamplingKernels

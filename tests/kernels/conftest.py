@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from vl_kernels import select_kernels
-from vl_kernels.native import library
+from vl_kernels.cpu.library import why_unavailable
 
 # The largest error allowed, as a share of the expected value plus the root mean square of its row.
 # A 16-bit result may be rounded up to four times, each by at most half of its type's epsilon.
@@ -25,7 +25,7 @@ class Target:
 
     @property
     def kernels(self):
-        return select_kernels(self.device, self.dtype if self.name == "native" else None)
+        return select_kernels(self.device, self.dtype if self.name == "numba" else None)
 
     def random(self, *shape):
         return torch.randn(shape).to(self.device, self.dtype)
@@ -42,8 +42,8 @@ def targets():
     if os.environ.get("TRITON_INTERPRET") == "1":  # where tl.dot on bfloat16 gives garbage
         return [Target("interpreter", cpu, dtype) for dtype in (torch.float32, torch.float16)]
     on_gpu = [Target("gpu", cuda, dtype) for dtype in TOLERANCE if torch.cuda.is_available()]
-    native = [Target("native", cpu, torch.float32)] if library.is_available() else []
-    return [Target("reference", cpu, dtype) for dtype in TOLERANCE] + native + on_gpu
+    numba = [] if why_unavailable() else [Target("numba", cpu, torch.float32)]
+    return [Target("reference", cpu, dtype) for dtype in TOLERANCE] + numba + on_gpu
 
 
 @pytest.fixture(params=targets(), ids=lambda target: f"{target.name}-{str(target.dtype).removeprefix('torch.')}")

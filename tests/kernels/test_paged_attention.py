@@ -81,14 +81,14 @@ def test_a_long_decode_is_merged_from_its_splits(target):
 
 
 def test_splits_grow_when_a_large_batch_leaves_few_for_each_decode(target, monkeypatch):
-    if target.name in ("reference", "native"):
+    if target.name in ("reference", "numba"):
         pytest.skip("only Triton's kernel splits")
     monkeypatch.setattr("vl_kernels.gpu.paged_attention.programs_to_fill", lambda device: 5)
     Step(target, (512, 513, 1100, 3), heads=2, kv_heads=1).check()
 
 
 def test_a_batch_that_fills_the_card_is_neither_split_nor_merged(target, monkeypatch):
-    if target.name in ("reference", "native"):
+    if target.name in ("reference", "numba"):
         pytest.skip("only Triton's kernel splits")
     monkeypatch.setattr("vl_kernels.gpu.paged_attention.programs_to_fill", lambda device: 8)
     monkeypatch.setattr("vl_kernels.gpu.paged_attention._decode_merge", None)

@@ -30,9 +30,9 @@ def exact(matrix):
 @pytest.mark.parametrize("weight_format", FORMATS, ids=str)
 def test_ragged_products_in_splits_and_in_slices(target, weight_format, monkeypatch):
     prepare = target.kernels.prepare_quantized.get(weight_format.kind, reference.prepare_quantized)
-    monkeypatch.setattr(
-        f"{prepare.__module__}.{'_SLICE' if prepare is reference.prepare_quantized else 'SCRATCH'}_WEIGHTS", 64 * 600
-    )
+    if target.name != "numba":
+        limit = "_SLICE_WEIGHTS" if prepare is reference.prepare_quantized else "SCRATCH_WEIGHTS"
+        monkeypatch.setattr(f"{prepare.__module__}.{limit}", 64 * 600)
     matrix = quantized_cases.random_matrix(weight_format, 72, 600, RandomInputs(target.dtype))
     weight, bias = exact(matrix).to(target.device), target.random(72)
     tensors = (each.to(target.device) for each in (matrix.codes, matrix.scales, matrix.zeros))
@@ -43,7 +43,7 @@ def test_ragged_products_in_splits_and_in_slices(target, weight_format, monkeypa
 
 
 def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr("vl_kernels.selection.timing.cache_folder", lambda _: tmp_path)
     wanted = [*FOR_QUANTIZATION, "decode_attention", "prefill_attention"]
     monkeypatch.setattr(table, "OPERATIONS", {name: table.OPERATIONS[name] for name in wanted})
     monkeypatch.setattr(table, "assemble", lambda chosen, capturable: capturable)
@@ -52,9 +52,9 @@ def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
     shapes = dataclasses.replace(shapes, weight_formats=formats, int8_kv_cache=True)
     capturable, report = self_test(target.device, target.dtype, shapes)
     assert report.failures == (), report.lines()
-    packs = target.name in ("interpreter", "gpu")
-    assert list(report.chosen) == [name for name in wanted if packs or not name.endswith("linear")]
-    assert capturable == packs
+    assert list(report.chosen) == wanted
+    assert "reference" not in [report.chosen[name] for name in wanted if name.endswith("linear")]
+    assert capturable == (target.name in ("interpreter", "gpu"))
 
 
 def check(cases, judge, kernel, dtype=torch.bfloat16, **shapes):

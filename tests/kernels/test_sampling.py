@@ -18,7 +18,7 @@ from vl_kernels.sampling_interface import SLOT_OPTIONS, SamplingBatch
 
 VOCAB = 5000  # two blocks of the kernels, and no multiple of a group or of a mask's word
 CPU = torch.device("cpu")
-PLACES = {each.name: each.device for each in targets() if each.name != "native"}
+PLACES = {each.name: each.device for each in targets() if each.name != "numba"}
 
 
 @pytest.fixture(params=PLACES, ids="{}-sampling".format)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from vl_kernels import KernelError, ModelShapes, PoisonedContext, select_kernels, self_test
-from vl_kernels.native import library
+from vl_kernels.cpu.library import why_unavailable
 from vl_kernels.reference.vision_attention import vision_attention
 from vl_kernels.selection import attention_cases, runner, table, timing
 from vl_kernels.selection.candidates import KernelCandidate
@@ -46,7 +46,7 @@ QWEN_7B = ModelShapes(
 )
 FOR_QUANTIZATION = ["rope_and_quantize", "int4_linear", "int8_linear", "fp8_linear"]
 FOR_OPTIONS = ["add_lora", *FOR_QUANTIZATION]
-needs_c = pytest.mark.skipif(not library.is_available(), reason="needs the C kernels")
+needs_numba = pytest.mark.skipif(bool(why_unavailable()), reason="needs the Numba kernels")
 
 
 def statuses(report, operation):
@@ -72,7 +72,7 @@ def plant(monkeypatch):
 
 
 def test_every_real_kernel_passes(target, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(timing, "cache_folder", lambda _: tmp_path)
     shapes = TINY if target.name == "interpreter" else QWEN_7B
     kernels, report = self_test(target.device, target.dtype, shapes)
     assert report.failures == (), report.lines()
@@ -90,7 +90,7 @@ def test_a_vit_without_swiglu_or_rms_norm_passes_and_torchs_generator_is_left_al
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@needs_c
+@needs_numba
 def test_the_untested_defaults_are_the_first_candidates():
     kernels, default = self_test(CPU, torch.float32, TINY)[0], select_kernels(CPU, torch.float32)
     for name in "rms_norm", "add_rms_norm", "swiglu", "rope_and_cache", "vision_rope", "prepare_linear":
@@ -158,13 +158,15 @@ def test_a_subtly_wrong_kernel_is_replaced_by_the_next(plant, fault, dtype):
     assert "Error" not in report.failures[0].reason  # it was found wrong, and did not merely crash
 
 
-@needs_c
+@needs_numba
 def test_a_kernel_patched_in_its_module_is_caught_and_the_reference_serves(monkeypatch):
-    monkeypatch.setattr("vl_kernels.native.rows.swiglu", lambda gate_up: gate_up.chunk(2, dim=1)[0])
+    monkeypatch.setattr("vl_kernels.cpu.rows.swiglu", lambda gate_up: gate_up.chunk(2, dim=1)[0])
     kernels, report = self_test(CPU, torch.float32, TINY)
-    assert [trial.candidate_id for trial in report.failures] == ["swiglu/c"]
+    assert [trial.candidate_id for trial in report.failures] == ["swiglu/numba"]
     assert kernels.swiglu is resolve_name("vl_kernels.reference.activation:swiglu")
-    assert any(line.startswith("  swiglu: c failed: width 192: the largest relative error") for line in report.lines())
+    assert any(
+        line.startswith("  swiglu: numba failed: width 192: the largest relative error") for line in report.lines()
+    )
 
 
 def test_wrong_sampling_kernels_are_replaced(plant):
@@ -201,9 +203,9 @@ def test_if_nothing_passes_the_error_names_the_operation_the_device_and_each_rea
 
 
 def test_an_unavailable_candidate_is_no_failure(monkeypatch):
-    monkeypatch.setattr(library, "is_available", lambda: False)
+    monkeypatch.setattr("vl_kernels.selection.candidates.why_unavailable", lambda: "Numba is not installed")
     _, report = self_test(CPU, torch.float32, TINY)
-    assert statuses(report, "swiglu") == {"c": "unavailable", "reference": "chosen"}
+    assert statuses(report, "swiglu") == {"numba": "unavailable", "reference": "chosen"}
     assert report.failures == ()
 
 
@@ -240,10 +242,10 @@ def test_a_gpus_backend_cannot_be_pinned_on_a_cpu(backend):
         self_test(CPU, torch.float32, TINY, attention_backend=backend)
 
 
-@needs_c
+@needs_numba
 def test_pinning_the_reference_touches_only_attention():
     chosen = self_test(CPU, torch.float32, TINY, attention_backend="reference")[1].chosen
-    assert (chosen["decode_attention"], chosen["swiglu"]) == ("reference", "c")
+    assert (chosen["decode_attention"], chosen["swiglu"]) == ("reference", "numba")
 
 
 def test_an_unknown_backend_is_refused():

@@ -26,7 +26,7 @@ def run(*command, **options):
 def wheel(folder):
     """Built by way of an sdist, from a copy, so that no build product lands in the checkout."""
     for name in ("kernels", "engine", "deployments"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info", "*.so"))
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info"))
     for path in filter(Path.is_file, ROOT.iterdir()):
         shutil.copy(path, folder)
     run(sys.executable, "-m", "build", "--no-isolation", folder)
@@ -50,7 +50,7 @@ def test_the_installed_command_serves_the_demo(source, tmp_path):
     run(python, "-m", "pip", "install", "--ignore-installed", *offline, source(tmp_path / "source"), cwd=tmp_path)
     code = "import vl_engine, vl_serve; print(vl_engine.__file__, vl_serve.__file__)"
     assert all(Path(path).is_relative_to(folder) for path in run(python, "-c", code, cwd=tmp_path).split())
-    assert bool(list(folder.rglob("_compiled*.so"))) == bool(list((ROOT / "kernels").rglob("_compiled*.so")))
+    assert "Tag: py3-none-any" in next(folder.rglob("vl_serve-*.dist-info/WHEEL")).read_text()
 
     question = example(1, "shape")
     command = str(folder / "bin" / "vl-serve"), "serve"

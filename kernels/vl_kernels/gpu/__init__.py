@@ -10,6 +10,7 @@ from vl_kernels import attention
 from vl_kernels.gpu import activation, lora, norm, paged_attention, quantized_linear, rotary, sampling, vision_attention
 from vl_kernels.interface import Kernels
 from vl_kernels.linear import prepare_linear
+from vl_kernels.reference.activation import gelu_tanh
 
 KERNELS = Kernels(
     rope_and_cache=rotary.rope_and_cache,
@@ -24,6 +25,7 @@ KERNELS = Kernels(
     rms_norm=norm.rms_norm,
     add_rms_norm=norm.add_rms_norm,
     swiglu=activation.swiglu,
+    gelu_tanh=gelu_tanh,
     prepare_linear=prepare_linear,
     prepare_quantized=dict.fromkeys(("int4", "int8", "fp8"), quantized_linear.PackedLinear),
     add_lora=lora.add_lora,

@@ -19,6 +19,7 @@ KERNELS = Kernels(
     rms_norm=norm.rms_norm,
     add_rms_norm=norm.add_rms_norm,
     swiglu=activation.swiglu,
+    gelu_tanh=activation.gelu_tanh,
     prepare_linear=prepare_linear,
     prepare_quantized={},
     add_lora=lora.add_lora,

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from vl_kernels.cpu.library import why_unavailable
 from vl_kernels.device import Platform, platform_of
-from vl_kernels.native import library
 from vl_kernels.shapes import CUDNN_MASK_DIMS, ModelShapes
 
 
@@ -76,12 +76,11 @@ def triton(path: str, tiles: str | None = None) -> CandidateSource:
     return candidates
 
 
-def c(path: str) -> CandidateSource:
+def numba(path: str, any_dtype: bool = False) -> CandidateSource:
     def candidates(target: KernelTarget) -> list[KernelCandidate]:
-        if target.platform != "cpu" or target.dtype != torch.float32:
+        if target.platform != "cpu" or not (any_dtype or target.dtype == torch.float32):
             return []
-        reason = None if library.is_available() else "the C kernels were not built, or this processor lacks AVX2"
-        return [KernelCandidate("c", f"vl_kernels.{path}", False, unavailable=reason)]
+        return [KernelCandidate("numba", f"vl_kernels.{path}", False, unavailable=why_unavailable())]
 
     return candidates
 

@@ -1,4 +1,4 @@
-"""Test cases for the norms, SwiGLU, the rotary embeddings and the matrix product, at a model's shapes."""
+"""Test cases for the norms, the activations, the rotary embeddings and the matrix product, at a model's shapes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -41,6 +41,11 @@ def swiglu(target: KernelTarget) -> Iterator[KernelCase]:
         yield KernelCase(f"width {width}", lambda kernel, x: {"the output": kernel(x)}, (gate_up,))
 
 
+def gelu_tanh(target: KernelTarget) -> Iterator[KernelCase]:
+    x = RandomInputs(target.dtype).normal(70, 333, scale=3)
+    yield KernelCase("a ragged width", lambda kernel, x: {"the output": kernel(x)}, (x,))
+
+
 def rope_and_cache(target: KernelTarget) -> Iterator[KernelCase]:
     def call(kernel: Any, caches: Tensor, norm: QKNorm | None, *step: Tensor) -> NamedTensors:
         return {"q": kernel(*step, caches[1], caches[2], norm), "the KV cache": caches}
@@ -73,7 +78,7 @@ def vision_rope(target: KernelTarget) -> Iterator[KernelCase]:
 
 
 def linear(target: KernelTarget) -> Iterator[KernelCase]:
-    """Kernels differ by the number of rows, and by whether bfloat16 holds the weight exactly."""
+    """Kernels differ by the number of rows, and by whether a 16-bit type holds the weight exactly."""
 
     def call(prepare: Any, weight: Tensor, bias: Tensor | None, x: Tensor) -> NamedTensors:
         layer = prepare(weight, bias)
@@ -82,6 +87,7 @@ def linear(target: KernelTarget) -> Iterator[KernelCase]:
     width, random = target.shapes.hidden_size, RandomInputs(target.dtype)
     x, weight, bias = random.normal(300, width), random.normal(72, width, scale=width**-0.5), random.normal(72)
     yield KernelCase("a bfloat16 weight with a bias", call, (weight.bfloat16().to(target.dtype), bias, x))
+    yield KernelCase("a float16 weight", call, (weight.half().to(target.dtype), bias, x[:20]))
     yield KernelCase("no bias", call, (weight, None, x))
 
 

@@ -16,8 +16,8 @@ from vl_kernels.selection.candidates import (
     CandidateSource,
     KernelCandidate,
     KernelTarget,
-    c,
     in_bfloat16_from,
+    numba,
     reference,
     torch_library,
     triton,
@@ -46,32 +46,42 @@ _PACKED_PRODUCT = triton("gpu.quantized_linear:PackedLinear")
 
 def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> KernelOperation:
     def needed(target: KernelTarget) -> bool:
-        return target.platform != "cpu" and any(each.kind == kind for each in target.shapes.weight_formats)
+        return any(each.kind == kind for each in target.shapes.weight_formats)
 
     judge = reference("reference.quantized_linear:prepare_quantized")
-    return KernelOperation(judge, partial(quantized_cases.product, kind), candidates, needed=needed)
+    return KernelOperation(
+        judge,
+        partial(quantized_cases.product, kind),
+        (*candidates, numba("cpu.linear:prepare_quantized", any_dtype=True)),
+        needed=needed,
+    )
 
 
 OPERATIONS = {
     "rms_norm": KernelOperation(
         reference("reference.norm:rms_norm"),
         layer_cases.rms_norm,
-        (triton("gpu.norm:rms_norm"), c("native.rows:rms_norm")),
+        (triton("gpu.norm:rms_norm"), numba("cpu.rows:rms_norm")),
     ),
     "add_rms_norm": KernelOperation(
         reference("reference.norm:add_rms_norm"),
         layer_cases.add_rms_norm,
-        (triton("gpu.norm:add_rms_norm"), c("native.rows:add_rms_norm")),
+        (triton("gpu.norm:add_rms_norm"), numba("cpu.rows:add_rms_norm")),
     ),
     "swiglu": KernelOperation(
         reference("reference.activation:swiglu"),
         layer_cases.swiglu,
-        (triton("gpu.activation:swiglu"), c("native.rows:swiglu")),
+        (triton("gpu.activation:swiglu"), numba("cpu.rows:swiglu")),
+    ),
+    "gelu_tanh": KernelOperation(
+        reference("reference.activation:gelu_tanh"),
+        layer_cases.gelu_tanh,
+        (numba("cpu.rows:gelu_tanh"), torch_library("reference.activation:gelu_tanh")),
     ),
     "rope_and_cache": KernelOperation(
         reference("reference.rotary:rope_and_cache", capturable=False),
         layer_cases.rope_and_cache,
-        (triton("gpu.rotary:rope_and_cache"), c("native.rows:rope_and_cache")),
+        (triton("gpu.rotary:rope_and_cache"), numba("cpu.rows:rope_and_cache")),
     ),
     "rope_and_quantize": KernelOperation(
         reference("reference.rotary:rope_and_quantize", capturable=False),
@@ -82,12 +92,12 @@ OPERATIONS = {
     "vision_rope": KernelOperation(
         reference("reference.rotary:vision_rope"),
         layer_cases.vision_rope,
-        (triton("gpu.rotary:vision_rope"), c("native.rows:vision_rope")),
+        (triton("gpu.rotary:vision_rope"), numba("cpu.rows:vision_rope")),
     ),
     "linear": KernelOperation(
         reference("reference.linear:prepare_linear"),
         layer_cases.linear,
-        (c("native.linear:prepare_linear"), torch_library("linear:prepare_linear")),
+        (numba("cpu.linear:prepare_linear"), torch_library("linear:prepare_linear")),
     ),
     "int4_linear": _quantized_linear(
         "int4", _PACKED_PRODUCT, in_bfloat16_from((8, 0), "torch", "vendor.int4:prepare_quantized")
@@ -99,13 +109,13 @@ OPERATIONS = {
     "add_lora": KernelOperation(
         reference("reference.lora:add_lora", capturable=False),
         lora_cases.add_lora,
-        (triton("gpu.lora:add_lora"), c("native.lora:add_lora")),
+        (triton("gpu.lora:add_lora"), numba("cpu.lora:add_lora")),
         needed=lambda target: target.shapes.adapters,
     ),
     "decode_attention": KernelOperation(
         reference("reference.paged_attention:decode_attention", capturable=False),
         attention_cases.decode,
-        (triton("gpu.paged_attention:decode_attention", tiles="decode"), c("native.attention:decode_attention")),
+        (triton("gpu.paged_attention:decode_attention", tiles="decode"), numba("cpu.paged_attention:decode_attention")),
         attention_cases.decode_timing,
         backends=("triton", "reference"),
     ),
@@ -116,6 +126,7 @@ OPERATIONS = {
             triton("gpu.paged_attention:prefill_attention", tiles="prefill"),
             vendor("vendor.flash:prefill_attention"),
             vendor("vendor.cudnn:prefill_attention", warm_up="warm_up_prefill"),
+            numba("cpu.paged_attention:prefill_attention"),
         ),
         attention_cases.prefill_timing,
         backends=("triton", "flash", "cudnn", "reference"),
@@ -123,7 +134,7 @@ OPERATIONS = {
     "window_attention": KernelOperation(
         reference("reference.vision_attention:vision_attention", capturable=False),
         attention_cases.window,
-        (triton("gpu.vision_attention:window_attention"),),
+        (triton("gpu.vision_attention:window_attention"), numba("cpu.vision_attention:vision_attention")),
         backends=("triton", "reference"),
     ),
     "full_attention": KernelOperation(
@@ -133,7 +144,7 @@ OPERATIONS = {
             triton("gpu.vision_attention:full_attention", tiles="image"),
             vendor("vendor.flash:full_attention", vision=True),
             vendor("vendor.cudnn:full_attention", vision=True, warm_up="warm_up_full"),
-            c("native.attention:full_attention"),
+            numba("cpu.vision_attention:vision_attention"),
         ),
         attention_cases.full_timing,
         backends=("triton", "flash", "cudnn", "reference"),
@@ -159,6 +170,7 @@ def assemble(chosen: Mapping[str, Any], capturable: bool) -> Kernels:
         rms_norm=chosen["rms_norm"],
         add_rms_norm=chosen["add_rms_norm"],
         swiglu=chosen["swiglu"],
+        gelu_tanh=chosen["gelu_tanh"],
         prepare_linear=chosen["linear"],
         prepare_quantized=quantized,
         add_lora=chosen.get("add_lora", lora.add_lora),

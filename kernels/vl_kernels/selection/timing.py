@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import os
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 
 from vl_kernels.device import device_name
+from vl_kernels.folders import cache_folder
 from vl_kernels.selection.candidates import KernelTarget
 
 WARM_UP_RUNS = 3
@@ -78,5 +78,4 @@ class TimingCache:
         digest = hashlib.sha256(repr(key).encode())
         for file in sorted(SOURCE.rglob("*.py")):
             digest.update(file.read_bytes())
-        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        return Path(root, "vl-serve", "kernel-times", f"{digest.hexdigest()[:32]}.json")
+        return cache_folder("kernel-times") / f"{digest.hexdigest()[:32]}.json"

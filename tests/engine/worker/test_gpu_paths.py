@@ -27,10 +27,10 @@ def test_the_whole_engine_on_the_triton_kernels_matches_the_references(tiny_chec
             results = llm.chat(CONVERSATIONS[:2], greedy(3), use_tqdm=False)
             with open(f"/proc/{llm._engine.info.pids[0]}/maps") as libraries:
                 loaded = libraries.read()
-            assert "native/_compiled" not in loaded
+            assert "llvmlite" not in loaded
             return results, "libtriton" in loaded
 
-    with monkeypatch.context() as without_avx2:  # or the kernels in C would stand in for the references
+    with monkeypatch.context() as without_avx2:  # or the Numba kernels would stand in for the references
         without_avx2.setenv("ATEN_CPU_CAPABILITY", "default")
         references, references_loaded_triton = answers()
     monkeypatch.setenv("TRITON_INTERPRET", "1")

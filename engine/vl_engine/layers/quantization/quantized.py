@@ -20,7 +20,7 @@ _layout_class = cache(pkgutil.resolve_name)
 
 
 class QuantizedLinearMethod(LinearMethod):
-    """Weights stay packed where there are kernels for that. On a CPU they are dequantised as they load.
+    """Weights stay packed. They are dequantised as they load only for a set of kernels that cannot read them so.
 
     `stored` has the checkpoint's tensors. A plan and dummy weights have none, and assume the largest scheme.
     """

@@ -1,0 +1,58 @@
+"""Matrix products with packed weights, which jit/linear.py computes."""
+
+from functools import lru_cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vl_kernels.cpu.host import BLOCK_ROWS, PANEL
+from vl_kernels.cpu.library import address, kernel
+from vl_kernels.cpu.packing import PackedMatrix, pack_dense, pack_quantized
+from vl_kernels.linear import Linear
+from vl_kernels.quantized import QuantizedMatrix
+
+TASKS_PER_THREAD = 4
+TASK_OUTPUTS = 1024  # at most
+WORTH_THREADS = 2**16  # multiplications
+
+
+def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+    """The result holds a packed copy of the weight, and not the weight itself."""
+    return _product(pack_dense(weight), *weight.shape, bias)
+
+
+def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
+    """The result equals the product with the dequantised matrix in float32, to the bit. No input is rounded to FP8."""
+    product = _product(pack_quantized(matrix), *matrix.codes.shape, bias)
+    return lambda x: product(x) if x.dtype is torch.float32 else product(x.float()).to(x.dtype)
+
+
+def _product(matrix: PackedMatrix, outputs: int, inputs: int, bias: Tensor | None) -> Linear:
+    launch, panels = kernel("linear:product", matrix.stored_as), len(matrix.weights)
+    width, more_inputs = panels * PANEL, matrix.inputs - inputs
+    padded_bias = torch.zeros(width, dtype=torch.float32)
+    if bias is not None:
+        padded_bias[:outputs] = bias
+    tensors = matrix.weights, matrix.groups, padded_bias
+    constants = *(address(each, each.dtype) for each in tensors), matrix.inputs, panels, matrix.group_size
+
+    def product(x: Tensor, _held: object = tensors) -> Tensor:
+        rows, given = x.shape
+        assert given == inputs
+        x, y = F.pad(x, (0, more_inputs)) if more_inputs else x.contiguous(), x.new_empty(rows, width)
+        blocks, columns = _grid(rows, inputs, panels, torch.get_num_threads())
+        launch(blocks * columns, y.data_ptr(), address(x), rows, blocks, columns, *constants)
+        return y if width == outputs else y[:, :outputs].contiguous()
+
+    return product
+
+
+@lru_cache(4096)
+def _grid(rows: int, inputs: int, panels: int, threads: int) -> tuple[int, int]:
+    """How many blocks of rows, and how many runs of panels."""
+    blocks = -(-rows // BLOCK_ROWS)
+    if rows * inputs * panels * PANEL <= WORTH_THREADS:
+        return blocks, 1
+    columns = max(-(-TASKS_PER_THREAD * threads // blocks), -(-panels * PANEL // TASK_OUTPUTS))
+    return blocks, min(columns + -columns % threads, panels)

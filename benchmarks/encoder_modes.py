@@ -61,7 +61,7 @@ def count_traffic(sizes: list[int]) -> None:
 
 def measure(executor: Executor, images: int, sizes: list[int]) -> str:
     clip, tokens = torch.randint(256, (1, HEIGHT, WIDTH, 3), dtype=torch.uint8), HEIGHT * WIDTH // 28**2
-    entries = [EmbeddingEntry(bytes([number]), tokens, 1) for number in range(images)]
+    entries = [EmbeddingEntry(bytes([number]), tokens, 1, 4 * tokens) for number in range(images)]
     items, seconds = pack(entries, budget=10**6, ranks=executor.worker.encoder_runner.encoders), []
     for _ in range(1 + ROUNDS):
         sizes.clear()

@@ -14,8 +14,9 @@ from vl_engine.inputs.media.image import ResizedImage, read_picture
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.interfaces import as_clip
-from vl_engine.models.qwen.patches import Normaliser, cut_patches
-from vl_engine.models.qwen.resize import smart_resize
+from vl_engine.models.qwen.patches import cut_patches
+from vl_engine.models.qwen.resize import resize_picture
+from vl_engine.models.vit import Normaliser
 
 MIN_PIXELS, MAX_PIXELS = 3136, 12845056  # those of the published checkpoints
 PATCH_SIZE = Checkpoint("demo").config.vision.patch_size
@@ -45,7 +46,7 @@ def main() -> None:
     def read(data: bytes) -> ResizedImage:
         picture = read_picture(data, settings, "image")
         picture.digest()
-        return ResizedImage(picture, smart_resize(picture.size, MIN_PIXELS, MAX_PIXELS, 2 * PATCH_SIZE))
+        return ResizedImage(picture, resize_picture(picture.size, MIN_PIXELS, MAX_PIXELS, 2 * PATCH_SIZE))
 
     stages = {
         "header and hash": read,

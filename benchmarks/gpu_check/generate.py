@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from benchmarks.gpu_check.sizes import PATCH_SIZE, Batch, Size
 from benchmarks.gpu_check.stage import Results
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE
+from vl_engine.models.qwen.config import TEMPORAL_PATCH_SIZE
 
 
 def run(size: Size) -> Results:

@@ -120,7 +120,7 @@ def cached(build, **options):
     return folder
 
 
-_BUILDING_MODULES = ("checkpoints", "layout", "qwen3", "vocabulary")
+_BUILDING_MODULES = ("checkpoints", "idefics3", "layout", "qwen3", "vocabulary")
 
 
 def random_tensors(spec, tokenizer, seed):

@@ -23,11 +23,11 @@ class Oracle:
     Further keywords go to the processor, such as `size={"shortest_edge": min_pixels, "longest_edge": max_pixels}`.
     """
 
-    def __init__(self, folder):
+    def __init__(self, folder, **processor_options):
         import torch
         from transformers import AutoModelForImageTextToText, AutoProcessor
 
-        self.processor = AutoProcessor.from_pretrained(folder)
+        self.processor = AutoProcessor.from_pretrained(folder, **processor_options)
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 
     def inputs(self, messages, **processor_kwargs):
@@ -60,6 +60,7 @@ class Oracle:
             **({"eos_token_id": None} if ignore_eos else {}),
             max_new_tokens=max_tokens,
             do_sample=False,
+            use_cache=True,
             repetition_penalty=1.0,
             output_logits=True,
             return_dict_in_generate=True,

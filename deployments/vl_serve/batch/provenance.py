@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vl_engine.config.media_kwargs import with_size_as_areas
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.sources import local_file, scheme_of
@@ -66,6 +67,8 @@ class Provenance:
         self._adapters = {name: digest[:16] for name, digest in (adapters or {}).items()}
         declared = {each.name: each.default for each in settings.declarations() if each.name in _SETTINGS}
         changed = {name: value for name in declared if (value := getattr(settings, name)) != declared[name]}
+        if kwargs := changed.get("mm_processor_kwargs"):  # so that two spellings of one bound are no change
+            changed["mm_processor_kwargs"] = with_size_as_areas(kwargs)
         self._settings = json.loads(json.dumps(changed))  # as it will be read back, with lists for tuples
         if template := settings.chat_template:
             file = os.path.expanduser(template)

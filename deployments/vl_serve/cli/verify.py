@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if args.prompt or args.image:
         chosen.append(cases.typed(args.prompt or "Describe this picture.", args.image))
     worst = {}
-    for name, findings in _compare_each(settings, chosen or cases.built_in(), args.max_tokens, args.reference_device):
+    for name, findings in _compare_each(settings, chosen, args.max_tokens, args.reference_device):
         print(f"\n{name}", flush=True)
         for finding in findings:
             print(f"  {finding.stage:<18}{finding.verdict:<10}{finding.detail}", flush=True)
@@ -70,6 +70,7 @@ def _compare_each(
     """Each listed adapter in turn, or the model if there is none."""
     checkpoint = Checkpoint.from_settings(settings)
     settings = settings.but(revision=checkpoint.revision)
+    chosen = chosen or cases.built_in(checkpoint.family.takes_video)
     if (settings.lora_modules or checkpoint.adapter) and not importlib.util.find_spec("peft"):
         raise StartupError("transformers applies adapters through PEFT: pip install 'vl-serve[verify]'.")
     if not settings.lora_modules:

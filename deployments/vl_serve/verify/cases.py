@@ -18,7 +18,7 @@ class Case:
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-def built_in() -> list[Case]:
+def built_in(with_video: bool = True) -> list[Case]:
     """Sizes that are no multiple of a token's, and that leave ragged attention windows."""
     colour, which, box = (
         example(0, "colour", (320, 240)),
@@ -33,14 +33,15 @@ def built_in() -> list[Case]:
         {"role": "assistant", "content": colour.answer},
         _asking("How many shapes are there?"),
     ]
-    return [
+    cases = [
         Case("text", [_asking("Translate “naïve café” into 中文, and explain each character.")]),
         Case("one image", [_asking("Describe this picture.", photograph)]),
         Case("two images", which.messages()),
         Case("several turns", turns),
         Case("grounding", box.messages()),
-        Case("video", [_asking("What do you see?", {"type": "video", "video": frames, "fps": 4})]),
     ]
+    video = Case("video", [_asking("What do you see?", {"type": "video", "video": frames, "fps": 4})])
+    return [*cases, video] if with_video else cases
 
 
 def typed(prompt: str, images: Sequence[str]) -> Case:

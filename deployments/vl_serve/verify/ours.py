@@ -24,7 +24,7 @@ from vl_engine.models.interfaces import as_clip
 from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, load_model
 from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
-from vl_engine.protocol.request import Prompt, Request
+from vl_engine.protocol.request import Media, Prompt, Request
 from vl_engine.protocol.stats import EngineInfo
 from vl_engine.sampling_params import SamplingParams
 from vl_kernels import Kernels, self_test
@@ -33,11 +33,13 @@ from vl_serve.verify.stages import EngineAnswer, Inputs
 
 _ALTERNATIVES = 5  # logprobs compared at each step, besides the chosen token's
 
+ImageOptions = tuple[int, int, bool]  # min_pixels, max_pixels and do_image_splitting
+
 
 @dataclass(frozen=True)
 class Asked:
     conversation: Conversation
-    pixel_limits: tuple[int, int] | None  # of its images; None leaves transformers to read the checkpoint's
+    image_options: ImageOptions | None  # None leaves transformers to read the checkpoint's
     request: Request
     pixels: list[Tensor]  # of each image or video: uint8 [frames, 3, height, width]
 
@@ -61,7 +63,7 @@ async def build(
             request = builder.request(case.name, prompt, params)
             pixels = [item.source.load() for item in prompt.media if item.source]
             conversation = _with_drawn_pages(conversation, prompt, pixels)
-            asked.append(Asked(conversation, _pixel_limits(conversation, checkpoint), request, pixels))
+            asked.append(Asked(conversation, _image_options(conversation, checkpoint), request, pixels))
         except RequestError as error:
             raise StartupError(f"In {case.name}: {error}") from None
     return asked
@@ -112,17 +114,28 @@ def _with_drawn_pages(conversation: Conversation, prompt: Prompt, pixels: list[T
     counts = Counter(item.source.param for item in prompt.media if isinstance(item.source, DocumentPage))
     conversation = conversation.with_pages([counts.get(ref.param, 1) for ref in conversation.media])
     media = [
-        replace(ref, source=Image.fromarray(frames[0].permute(1, 2, 0).numpy())) if item.document_key else ref
+        replace(ref, source=_whole_picture(item, frames)) if item.document_key else ref
         for ref, item, frames in zip(conversation.media, prompt.media, pixels, strict=True)
     ]
     return replace(conversation, media=media)
 
 
-def _pixel_limits(conversation: Conversation, checkpoint: Checkpoint) -> tuple[int, int] | None:
+def _whole_picture(image: Media, frames: Tensor) -> Image.Image:
+    """With its tiles, if it has any, joined again."""
+    assert image.resize
+    rows, columns = (max(count, 1) for count in image.resize.rows_and_columns)
+    tiles = frames[: rows * columns].unflatten(0, (rows, columns))
+    return Image.fromarray(tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1).numpy())
+
+
+def _image_options(conversation: Conversation, checkpoint: Checkpoint) -> ImageOptions | None:
     options = [ref.options for ref in conversation.media if ref.kind == "image"]
     if any(each.resized_width for each in options):
         raise RequestError("transformers' processor has no resized_width or resized_height. Use max_pixels.")
-    limits = {(each.min_pixels, min(each.max_pixels or each.cap, each.cap)) for each in options}
+    limits = {
+        (each.min_pixels, min(each.max_pixels or each.cap, each.cap), each.do_image_splitting) for each in options
+    }
     if len(limits) > 1:
         raise RequestError("transformers' processor takes one min_pixels and one max_pixels for all of its images.")
-    return next(iter(limits - {(checkpoint.pixels.min_pixels, checkpoint.pixels.max_pixels)}), None)
+    own = checkpoint.pixels
+    return next(iter(limits - {(own.min_pixels, own.max_pixels, own.do_image_splitting)}), None)

@@ -3,7 +3,6 @@
 transformers needs a further library for each format, and misreads some of their lists of skipped modules.
 """
 
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from vl_engine.layers.attention import key_ranges, probes
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.config import ModelConfig
-from vl_engine.models.loader import dequantized_tensors
+from vl_engine.models.loader import dequantized_tensors, plain_model
 from vl_kernels import Int8Pages, QuantizedMatrix
 from vl_kernels.device import has_fp8
 
@@ -26,10 +25,12 @@ def unquantized_model(checkpoint: Checkpoint, config: Any, dtypes: dict[str, tor
     for part in config, config.text_config:
         for key in "quantization_config", "compression_config":
             vars(part).pop(key, None)
-    tensors = dequantized_tensors(checkpoint, lambda name: dtypes["vision_config" if name.startswith("visual") else ""])
+    vision = {name.removesuffix(".weight") for name in plain_model(checkpoint.config).vision.tensors()}
+    tensors = dequantized_tensors(
+        checkpoint, lambda name: dtypes["vision_config" if name.removesuffix(".weight") in vision else ""]
+    )
     # transformers renames the old names only for the models that were published with them.
-    tensors = {re.sub(r"^model\.", "model.language_model.", name): each for name, each in tensors.items()}
-    tensors = {re.sub(r"^visual\.", "model.visual.", name): each for name, each in tensors.items()}
+    tensors = {checkpoint.family.transformers_name(name): each for name, each in tensors.items()}
     model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=dtypes)
 

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,19 @@ from transformers.image_utils import load_image
 from vl_engine.errors import StartupError
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.loader import vision_dtype
-from vl_engine.protocol.request import MERGE_SIZE, TEMPORAL_PATCH_SIZE, Media
+from vl_engine.protocol.request import Media
+from vl_serve.verify.families import reference_family
 from vl_serve.verify.ours import Asked
 from vl_serve.verify.quantized import rounding_like_the_engine, unquantized_model
 from vl_serve.verify.stages import Inputs, Outputs
-
-_KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
 
 
 class TransformersModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: str, adapter: Path | None = None) -> None:
         self._dtype, self._device, self._config = dtype, device, checkpoint.config
-        self._patch_size = checkpoint.config.vision.patch_size
+        family = reference_family(checkpoint.config)
         try:
-            self._processor = AutoProcessor.from_pretrained(checkpoint.processor_folder)
+            self._processor = AutoProcessor.from_pretrained(checkpoint.processor_folder, **family.processor_options)
             dtypes = {"": dtype, "text_config": dtype, "vision_config": vision_dtype(dtype)}  # as the engine has them
             config = AutoConfig.from_pretrained(checkpoint.folder)
             if checkpoint.overrides:
@@ -42,10 +40,11 @@ class TransformersModel:
             else:
                 model = AutoModelForImageTextToText.from_pretrained(checkpoint.folder, config=config, dtype=dtypes)
             self._model = model.to(device)
+            self._family = family(self._model, checkpoint.config)
             if adapter:
                 from vl_serve.verify.adapter import apply_with_peft
 
-                apply_with_peft(self._model, adapter)
+                apply_with_peft(self._model, adapter, checkpoint.family)
         except (OSError, ValueError, RuntimeError) as error:
             raise StartupError(f"transformers cannot load the model on {device}: {error}") from None
 
@@ -54,9 +53,8 @@ class TransformersModel:
         arguments: dict[str, Any] = {}
         if images := [ref.source for ref in asked.conversation.media if ref.kind == "image"]:
             arguments["images"] = list(map(_read, images))
-        if asked.pixel_limits:
-            size = dict(zip(("shortest_edge", "longest_edge"), asked.pixel_limits, strict=True))
-            arguments["images_kwargs"] = {"size": size}
+        if asked.image_options:
+            arguments["images_kwargs"] = self._family.image_options(*asked.image_options)
         media = zip(asked.request.prompt.media, asked.pixels, strict=True)
         if videos := [(item, frames) for item, frames in media if item.kind == "video"]:
             timing = [_timing(video) for video, _ in videos]
@@ -67,18 +65,13 @@ class TransformersModel:
         return self._processor(text=[text], return_tensors="pt", **arguments)
 
     def inputs(self, asked: Asked, batch: Any) -> Inputs:
-        pixels = {}
-        for kind, (values, grids) in _KEYS.items():
-            if values in batch:
-                pieces = batch[values].split(batch[grids].prod(-1).tolist())
-                pixels[kind] = list(map(partial(_frames, side=self._patch_size), pieces, batch[grids].tolist()))
-        positions, _ = self._model.model.get_rope_index(**batch)
-        return Inputs(batch["input_ids"][0].tolist(), _in_order(asked, pixels), positions[:, 0])
+        pixels = _in_order(asked, self._family.pixels(batch, asked.request.prompt.media))
+        return Inputs(batch["input_ids"][0].tolist(), pixels, self._family.positions(batch))
 
     def outputs(self, asked: Asked, batch: Any, answer: list[int]) -> tuple[Outputs, Outputs]:
         """In the engine's type and with its 8-bit roundings, and in float32."""
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # the patch embedding is a convolution
-            with rounding_like_the_engine(self._model.model.language_model, self._config, self._dtype):
+            with rounding_like_the_engine(self._model.get_decoder(), self._config, self._dtype):
                 plain = self._follow(asked, batch, answer)
             if self._dtype == torch.float32 and not self._config.int8_kv_cache:
                 return plain, plain
@@ -89,12 +82,7 @@ class TransformersModel:
     def _follow(self, asked: Asked, batch: Any, answer: list[int]) -> Outputs:
         """`generate` is held to our answer, so that every step can be compared even after a near-tie."""
         inputs = {name: value.to(self._device) for name, value in batch.items()}
-        embeddings = {}
-        for kind, (values, grids) in _KEYS.items():
-            if values in inputs:
-                features = getattr(self._model, f"get_{kind}_features")(inputs[values], inputs[grids])
-                outputs = features.pooler_output, *features.get("deepstack_features", ())
-                embeddings[kind] = [torch.cat(each, dim=1).float().cpu() for each in zip(*outputs, strict=True)]
+        embeddings = _in_order(asked, self._family.embeddings(inputs, asked.request.prompt.media))
         start = inputs["input_ids"].shape[1]
         generated = self._model.generate(
             **inputs,
@@ -102,16 +90,18 @@ class TransformersModel:
             max_new_tokens=len(answer),
             eos_token_id=None,
             do_sample=False,
+            use_cache=True,  # Granite-Docling's config turns it off
             output_logits=True,
             return_dict_in_generate=True,
         )
-        return Outputs(_in_order(asked, embeddings), torch.cat(generated.logits).float().log_softmax(-1).cpu())
+        logprobs = torch.cat(generated.logits).float().log_softmax(-1).cpu()
+        return Outputs([each.float().cpu() for each in embeddings], logprobs)
 
     @contextmanager
     def _in_float32(self) -> Iterator[None]:
         """Each layer's weights are widened only while it runs, so this needs little more memory than the model."""
 
-        visual = set(self._model.model.visual.modules())
+        visual = set(self._family.vision_model().modules())
 
         def widen(module: nn.Module, *_: Any) -> None:
             module.float()
@@ -119,11 +109,12 @@ class TransformersModel:
         def narrow(module: nn.Module, *_: Any) -> None:
             module.to(vision_dtype(self._dtype) if module in visual else self._dtype)
 
-        # The pixels are cast to this layer's type before it runs, so it stays wide throughout.
-        first = self._model.model.visual.patch_embed.proj
+        # Qwen casts the pixels to this layer's type before it runs, so it stays wide throughout.
+        first = self._family.patch_convolution()
         with ExitStack() as undo:
             widen(first)
             undo.callback(narrow, first)
+            undo.enter_context(first.register_forward_pre_hook(lambda _, inputs: inputs[0].float()))
             for module in self._model.modules():
                 if module not in first.modules() and list(module.parameters(recurse=False)):
                     undo.enter_context(module.register_forward_pre_hook(widen))
@@ -149,11 +140,3 @@ def _read(source: str | Image.Image) -> Any:
 def _in_order(asked: Asked, by_kind: dict[str, list[Tensor]]) -> list[Tensor]:
     """transformers keeps images and videos apart."""
     return [by_kind[ref.kind].pop(0) for ref in asked.conversation.media]
-
-
-def _frames(patches: Tensor, grid: list[int], side: int) -> Tensor:
-    """Puts the processor's patches together again, as [frames, 3, height, width]."""
-    t, h, w = grid
-    merge, pair = MERGE_SIZE, TEMPORAL_PATCH_SIZE
-    blocks = patches.view(t, h // merge, w // merge, merge, merge, 3, pair, side, side)
-    return blocks.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(t * pair, 3, h * side, w * side)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -78,11 +79,12 @@ _TRANSFORMERS_OPTIONS: dict[str, Parser] = {
     "num_frames": integer(),
     "do_sample_frames": switch,
     "do_resize": switch,
+    "do_image_splitting": switch,
     **dict.fromkeys(("do_rescale", "do_normalize", "do_convert_rgb"), _always(True)),
     "truncation": _always(False),
     "use_fast": switch,  # the pixels are those of transformers' default processor either way
 }
-_SYNONYMS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels", "num_frames": "nframes"}
+_AREAS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 KIND_KEYS = {"image": "images_kwargs", "video": "videos_kwargs"}  # of the options for one kind of media
 
 
@@ -90,11 +92,15 @@ def _processor_options(**more: Parser) -> Parser:
     read = table(**PART_OPTIONS, **_TRANSFORMERS_OPTIONS, **more)
 
     def parse(value: Any) -> dict[str, Any]:
-        """transformers' names are replaced by those of qwen-vl-utils."""
-        given = read(value)
-        return {_SYNONYMS.get(name, name): item for name, item in (given.pop("size", {}) | given).items()}
+        return {"nframes" if name == "num_frames" else name: item for name, item in read(value).items()}
 
     return parse
+
+
+def with_size_as_areas(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Parsed kwargs, with `size` as min_pixels and max_pixels. Despite their names, Qwen's edges are areas."""
+    given = {name: with_size_as_areas(item) if name in KIND_KEYS.values() else item for name, item in kwargs.items()}
+    return {_AREAS.get(name, name): item for name, item in (given.pop("size", {}) | given).items()}
 
 
 processor_kwargs = _processor_options(**dict.fromkeys(KIND_KEYS.values(), _processor_options()))

@@ -26,7 +26,7 @@ class SequenceFactory:
         request, arrival = submit.request, time.perf_counter()
         prompt, params = request.prompt, request.params
         if not self._settings.enable_prefix_caching:  # a request's own choices still share its prefill
-            prompt = dataclasses.replace(prompt, salt=b"seq_id %d" % submit.seq_ids[0])
+            prompt = dataclasses.replace(prompt, salt=b"seq_id %d" % submit.seq_ids[0], shared_tokens=0)
         positions, offset = self._checkpoint.family.positions(prompt)
         hashes = page_hashes(prompt)
         end_ids = frozenset(params.stop_token_ids or ())

@@ -14,7 +14,7 @@ from vl_engine.errors import StartupError
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import scored_rows
 from vl_engine.protocol.messages import Failed, Output, StepOutput, Submit
-from vl_engine.protocol.request import MERGE_SIZE, PATCHES_PER_TOKEN, Choice, Grid, Media, Prompt, Request, Span
+from vl_engine.protocol.request import Choice, Media, Prompt, Request, Span
 from vl_engine.protocol.step import EncoderItem
 from vl_engine.sampling_params import SamplingParams, resolve
 from vl_engine.scheduler.sequence import Sequence
@@ -22,8 +22,8 @@ from vl_engine.speculation.proposer import StepCost
 from vl_engine.worker.executor import Executor
 
 _NEW_TOKENS = 3
-# One window; a few ragged ones; and a frame long enough for whichever kernel serves whole images.
-_GRIDS = (Grid(1, 4, 4), Grid(1, 10, 18), Grid(1, 48, 48))
+# Rows and columns of tokens: one window; a few ragged ones; and enough for whichever kernel serves whole images.
+_SAMPLE_SHAPES = ((2, 2), (5, 9), (24, 24))
 _OPTIONS = (
     SamplingParams(temperature=0, repetition_penalty=1.05, ignore_eos=True),
     SamplingParams(top_p=0.9, frequency_penalty=0.1, logprobs=1, ignore_eos=True),
@@ -105,7 +105,8 @@ def run_largest_batches(core: EngineCore, limits: EngineLimits) -> bool:
 def run_sample_requests(core: EngineCore, limits: EngineLimits) -> None:
     """Each kind of image, of step and of sampling, from a request's arrival to its last token."""
     room = limits.max_model_len - _NEW_TOKENS
-    images = [_grey_image(core, grid) for grid in _GRIDS if grid.patches <= limits.encoder_patches]
+    images = [_grey_image(core, *shape) for shape in _SAMPLE_SHAPES]
+    images = [image for image in images if image.grid.patches <= limits.encoder_patches]
     prompts = [Prompt([0] * image.grid.tokens, (Span(0, image),)) for image in images]
     prompts.append(Prompt([0] * min(limits.step_tokens, room)))
     for request in zip((each for each in prompts if 0 < len(each.token_ids) <= room), itertools.cycle(_OPTIONS)):
@@ -126,10 +127,10 @@ def measure_rates(
     core = make_core(lambda out: steps.append((out, time.perf_counter())) if isinstance(out, StepOutput) else None)
     rates = None
     for side in _TIMED_SIDES:
-        grid = Grid(1, MERGE_SIZE * side, MERGE_SIZE * side)
+        image = _grey_image(core, side, side)
+        grid = image.grid
         if grid.patches > limits.image_patches or grid.tokens + _NEW_TOKENS > limits.max_model_len:
             break
-        image = _grey_image(core, grid)
         steps.clear()
         _answer(core, [(Prompt([0] * grid.tokens, (Span(0, image),)), _OPTIONS[0])], _NEW_TOKENS)
         core.scheduler.embeddings.discard(image.key)
@@ -145,24 +146,25 @@ def measure_rates(
     return rates
 
 
-def _grey_image(core: EngineCore, grid: Grid) -> Media:
+def _grey_image(core: EngineCore, rows: int, columns: int) -> Media:
     vision = core.executor.worker.model.config.vision
-    source = _GreyImage(grid.h * vision.patch_size, grid.w * vision.patch_size)
-    return Media(repr(grid).encode(), "image", grid, (grid.w, grid.h), source, patch_weight=vision.patch_weight(grid))
+    width, height = size = vision.frame_size(rows, columns)
+    key, grid = b"grey %d %d" % (rows, columns), vision.grid(1, size)
+    return Media(key, "image", grid, size, _GreyImage(height, width), patch_weight=vision.patch_weight(grid))
 
 
 def _largest_encoder_batch(executor: Executor, limits: EngineLimits) -> tuple[list[EncoderItem], dict[bytes, Tensor]]:
     """A full batch of the largest images, for every rank that encodes. Those of one size share a cache entry."""
-    whole, rest = divmod(
-        limits.encoder_patches // PATCHES_PER_TOKEN, largest := limits.image_patches // PATCHES_PER_TOKEN
-    )
-    side, items, pixels = executor.worker.model.config.vision.token_side, [], {}
-    for tokens in [largest] * whole + [rest] * bool(rest):
+    vision, items, pixels = executor.worker.model.config.vision, [], {}
+    largest = limits.image_patches // vision.token_patches
+    whole, rest = divmod(limits.encoder_patches // vision.token_patches, largest)
+    for tokens in [largest] * whole + ([rest] if rest and not vision.tile_size else []):
         key, rows = (
             b"warm-up %d" % tokens,
             next(rows for rows in range(math.isqrt(tokens), 0, -1) if tokens % rows == 0),
         )
-        pixels[key] = torch.full((1, rows * side, tokens // rows * side, 3), 128, dtype=torch.uint8)
+        width, height = vision.frame_size(rows, tokens // rows)
+        pixels[key] = torch.full((1, height, width, 3), 128, dtype=torch.uint8)
         items += [
             EncoderItem(key, range(1), tokens, tokens, rank) for rank in range(executor.worker.encoder_runner.encoders)
         ]

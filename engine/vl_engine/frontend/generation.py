@@ -23,7 +23,7 @@ from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.outputs import MediaInfo, Region
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_text
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE, Prompt, Report, Request, SchedulingClass, Update
+from vl_engine.protocol.request import Prompt, Report, Request, SchedulingClass, Update
 from vl_engine.sampling_params import SamplingParams
 
 # Runs a request: `Engine.generate`, or a fleet's `Backend.stream`. Closing the generator aborts the request.
@@ -197,7 +197,7 @@ class Generation:
                 kind=item.kind,
                 original_size=item.original_size,
                 resized_size=self._family.resized_size(item),
-                frames=item.grid.t * TEMPORAL_PATCH_SIZE if item.kind == "video" else 1,
+                frames=item.grid.t * self._family.config.vision.temporal_patch_size if item.kind == "video" else 1,
                 tokens=item.grid.tokens,
                 cached=cached.get(index, False),
                 page=item.page,

@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from vl_engine.config.input_settings import InputSettings
 from vl_engine.config.settings import EngineSettings
-from vl_engine.errors import StartupError
+from vl_engine.errors import RequestError, StartupError
 from vl_engine.layers.quantization.schemes import SCALE_SUFFIXES
 from vl_engine.models.config import ModelConfig, PixelConfig, as_served
 from vl_engine.models.overrides import with_overrides
@@ -149,6 +150,17 @@ class Checkpoint:
         image = parts.get("image_processor") or self.read_json("preprocessor_config.json")
         video = parts.get("video_processor") or self.read_json("video_preprocessor_config.json")
         return self.family.parse_pixel_config(image, video or image)
+
+    def max_pixels(self, settings: InputSettings) -> int:
+        """The most that a request may ask for."""
+        return self.processor_options(settings).get("max_pixels", self.pixels.max_pixels)
+
+    def processor_options(self, settings: InputSettings) -> dict[str, Any]:
+        """The setting mm_processor_kwargs, as the family reads it."""
+        try:
+            return self.family.processor_options(settings.mm_processor_kwargs)
+        except RequestError as error:
+            raise StartupError(str(error)) from None
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:

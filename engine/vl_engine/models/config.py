@@ -1,17 +1,18 @@
 """A model's shape, in the terms that every family shares."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
 from vl_engine.layers.quantization.schemes import Quantization, requested
-from vl_engine.protocol.request import MERGE_SIZE, Grid
+from vl_engine.protocol.request import Grid, Resize
 
-# (width and height, min_pixels, max_pixels) -> the size that the model gets. It must pickle.
-ResizeRule = Callable[[tuple[int, int], int, int], tuple[int, int]]
-# As `ResizeRule`, for a video of so many frames: (size, frames, min_pixels, max_pixels), the bounds over all frames.
+# (width and height, min_pixels, max_pixels) -> what the model gets. It must pickle.
+ResizeRule = Callable[[tuple[int, int], int, int], Resize]
+# (size, frames, min_pixels, max_pixels) -> the size of a video's frames, with the bounds over all of them.
 ClipResizeRule = Callable[[tuple[int, int], int, int, int], tuple[int, int]]
 
 _UNIT_FRAME_PATCHES = 4096  # about a megapixel
@@ -20,6 +21,11 @@ _UNIT_FRAME_PATCHES = 4096  # about a megapixel
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
     patch_size: int  # pixels on each side of a patch
+    merge_size: int  # patches on each side of a token
+    temporal_patch_size: int  # frames of a video in a patch
+    tile_size: int = 0  # pixels on each side of every frame; 0 if a frame may have any size
+    rotary: bool = True
+    norm_eps: float = 1e-6
     depth: int
     width: int
     heads: int
@@ -36,7 +42,30 @@ class VisionConfig:
     @property
     def token_side(self) -> int:
         """The pixels on each side of the square that becomes one token."""
-        return self.patch_size * MERGE_SIZE
+        return self.patch_size * self.merge_size
+
+    @property
+    def token_patches(self) -> int:
+        return self.merge_size**2
+
+    @property
+    def tile_patches(self) -> int:
+        """0 if there are no tiles."""
+        return (self.tile_size // self.patch_size) ** 2
+
+    @property
+    def rotary_angles(self) -> int:
+        """For each patch."""
+        return self.head_dim // 2 if self.rotary else 0
+
+    def frame_size(self, rows: int, columns: int) -> tuple[int, int]:
+        """The width and height of a frame of so many tokens, or of a tile if the encoder takes nothing else."""
+        return self.tile_size or columns * self.token_side, self.tile_size or rows * self.token_side
+
+    def grid(self, frames: int, size: tuple[int, int]) -> Grid:
+        """Of so many frames of a picture that has been resized to `size`."""
+        width, height = ((self.tile_size or side) // self.patch_size for side in size)
+        return Grid(frames, height, width, self.merge_size)
 
     def patch_weight(self, grid: Grid) -> float:
         """The arithmetic for each patch of this grid, relative to that in a frame of 4,096 patches.
@@ -86,7 +115,7 @@ class ModelConfig:
     tied_embeddings: bool
     dtype: str
     image_token_id: int
-    video_token_id: int
+    video_token_id: int | None  # None: the model takes no video
     yarn: Yarn | None = None
     quantization: Quantization | None = None
     int8_kv_cache: bool = False
@@ -114,13 +143,20 @@ class PixelConfig:
 
     min_pixels: int
     max_pixels: int
-    max_frame_pixels: int  # of a video's frame, unless a request asks for more
+    max_frame_pixels: int = 0  # of a video's frame, unless a request asks for more
     mean: tuple[float, ...]  # of each channel, on the scale of uint8
     std: tuple[float, ...]
+    do_image_splitting: bool = True  # into tiles, if the model has them
     clip: ClipLimits | None = None  # None: a frame is sized as an image is
     # A video's first and last frames are both sampled, and the last is repeated to fill a pair. Otherwise each sample
     # begins an equal part of the video, and their count is rounded down to whole pairs.
     samples_both_ends: bool = False
+
+
+def channel_values(processor: Mapping[str, Any], key: str, default: Sequence[float]) -> tuple[float, ...]:
+    """A mean or a standard deviation, on the scale of uint8."""
+    scale = 1 / processor.get("rescale_factor", 1 / 255)
+    return tuple(scale * value for value in processor.get(key, default))
 
 
 def as_served(config: ModelConfig, settings: EngineSettings) -> ModelConfig:

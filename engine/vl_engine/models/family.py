@@ -1,8 +1,8 @@
 """What the engine needs to know about a model family. It imports no torch, because the ingress uses it too."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
 
 import numpy as np
 
@@ -20,6 +20,8 @@ class TextCodec(Protocol):
 
     special_ids: dict[str, int]
 
+    def encode(self, text: str) -> list[int]: ...
+
     def encode_plain(self, text: str) -> list[int]: ...
 
     def token_bytes(self, token_id: int) -> bytes: ...
@@ -29,10 +31,15 @@ class ModelFamily(ABC):
     """One instance belongs to one model's config."""
 
     title: ClassVar[str]  # as users know the family
+    end_of_turn: ClassVar[tuple[str, ...]]  # the tokens that end an answer, whatever the generation config lists
+    media_markers: ClassVar[tuple[str, ...]] = ()  # the tokens before and after a placeholder in a raw prompt, if any
+    tool_format: ClassVar[Literal["hermes"] | None] = None  # None: the models were not trained to call tools
 
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.placeholders = {config.image_token_id: "image", config.video_token_id: "video"}
+        self.placeholders = {config.image_token_id: "image"}
+        if config.video_token_id is not None:
+            self.placeholders[config.video_token_id] = "video"
 
     @classmethod
     @abstractmethod
@@ -42,6 +49,17 @@ class ModelFamily(ABC):
     @abstractmethod
     def parse_pixel_config(self, image: Mapping[str, Any], video: Mapping[str, Any]) -> PixelConfig:
         """Reads the configs of the image processor and of the video processor."""
+
+    @abstractmethod
+    def processor_options(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Parsed `mm_processor_kwargs`, with `size` given as min_pixels and max_pixels.
+
+        Raises RequestError for an option that the family's processor lacks.
+        """
+
+    @abstractmethod
+    def text_tokens(self, special: Collection[str]) -> frozenset[str]:
+        """The special tokens that belong to the text: answers keep them, and users may type them."""
 
     @abstractmethod
     def resize_rule(self) -> ResizeRule:
@@ -55,7 +73,7 @@ class ModelFamily(ABC):
 
     @abstractmethod
     def positions(self, prompt: Prompt) -> tuple[np.ndarray, int]:
-        """The M-RoPE positions, int64 [tokens, 3], and the offset from a later token's index to its position."""
+        """The rotary positions, int64 [tokens, 3], and the offset from a later token's index to its position."""
 
     @abstractmethod
     def box_extent(self, media: Media) -> tuple[int, int]:
@@ -64,6 +82,10 @@ class ModelFamily(ABC):
     @abstractmethod
     def tensor_name(self, stored: str) -> str | None:
         """The name that the layers use for a checkpoint's tensor, or None for one that is derived and not loaded."""
+
+    @abstractmethod
+    def transformers_name(self, name: str) -> str:
+        """Today's name in transformers for one of the layers' names. Any other name stays as it is."""
 
     @abstractmethod
     def build_vision_encoder(self, context: "LayerContext") -> "VisionEncoder":
@@ -75,11 +97,16 @@ class ModelFamily(ABC):
 
     def resized_size(self, media: Media) -> tuple[int, int]:
         """Width and height, in pixels."""
-        return media.grid.w * self.config.vision.patch_size, media.grid.h * self.config.vision.patch_size
+        side = self.config.vision.patch_size
+        return media.resize.size if media.resize else (media.grid.w * side, media.grid.h * side)
+
+    @property
+    def takes_video(self) -> bool:
+        return self.config.video_token_id is not None
 
 
 def placeholder_mismatch(kind: str, placeholders: int, given: int) -> RequestError:
     return RequestError(
-        f"The prompt has {placeholders} <|{kind}_pad|> placeholder(s) for {given} {kind}(s). It needs one for each.",
+        f"The prompt has {placeholders} {kind} placeholder(s) for {given} {kind}(s). It needs one for each.",
         "prompt",
     )

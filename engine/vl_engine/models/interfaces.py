@@ -22,7 +22,7 @@ class VisionEncoder(Module, ABC):
 
     @abstractmethod
     def embed(self, clips: Sequence[Tensor], pixels: PixelConfig) -> VisionBatch:
-        """Takes clips from the host: contiguous uint8 [frames, height, width, 3], of one frame or an even number."""
+        """Takes clips from the host: contiguous uint8 [frames, height, width, 3], an image, tiles or a video."""
 
     @abstractmethod
     def merge(self, batch: VisionBatch) -> tuple[Tensor, ...]:

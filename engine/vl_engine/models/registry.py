@@ -8,10 +8,16 @@ from vl_engine.errors import StartupError
 from vl_engine.layers.quantization.schemes import parse_quantization
 from vl_engine.models.config import ModelConfig
 from vl_engine.models.family import ModelFamily
+from vl_engine.models.idefics3.family import Idefics3
 from vl_engine.models.qwen2_vl.family import Qwen2VL, Qwen25VL
 from vl_engine.models.qwen3_vl.family import Qwen3VL
 
-FAMILIES: dict[str, type[ModelFamily]] = {"qwen3_vl": Qwen3VL, "qwen2_5_vl": Qwen25VL, "qwen2_vl": Qwen2VL}
+FAMILIES: dict[str, type[ModelFamily]] = {
+    "qwen3_vl": Qwen3VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen2_vl": Qwen2VL,
+    "idefics3": Idefics3,
+}
 _NOT_YET = {
     "qwen3_vl_moe": "Qwen3-VL's mixture-of-experts models (30B-A3B and 235B-A22B) are not supported yet. "
     "Use a dense one: 2B, 4B, 8B or 32B."

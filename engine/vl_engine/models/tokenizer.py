@@ -10,11 +10,6 @@ from tokenizers import AddedToken, normalizers, pre_tokenizers
 from vl_engine.errors import StartupError
 from vl_engine.models.checkpoint import Checkpoint
 
-# The special tokens that belong to the text: they stay in answers, and users may type them.
-GROUNDING_MARKERS = frozenset(
-    f"<|{name}_{side}|>" for name in ("object_ref", "box", "quad") for side in ("start", "end")
-)
-
 # A special token with this character inside is ordinary text. It is a lone surrogate, which no accepted input holds.
 _SHIELD = "\udfff"
 
@@ -53,7 +48,8 @@ class Tokenizer:
         self.size = max([self._bpe.get_vocab_size(with_added_tokens=False), *(token_id + 1 for token_id in added)])
         self.special_ids = {token.content: token_id for token_id, token in added.items() if token.special}
 
-        controls = {name: token_id for name, token_id in self.special_ids.items() if name not in GROUNDING_MARKERS}
+        text_tokens = checkpoint.family.text_tokens(self.special_ids)
+        controls = {name: token_id for name, token_id in self.special_ids.items() if name not in text_tokens}
         self._special = re.compile(f"({_any_of(self.special_ids)})")
         # The start of a control token counts at the end of a text, where the next text might complete it.
         starts = {name[:length] for name in controls for length in range(1, len(name))}
@@ -84,7 +80,7 @@ class Tokenizer:
         return self._control.sub(lambda match: match[0][0] + _SHIELD + match[0][1:], text)
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool | None = False) -> str:
-        """With None, grounding markers stay and the other special tokens go."""
+        """With None, the family's text tokens stay, such as grounding markers, and the other special tokens go."""
         return b"".join(map(self.pieces[skip_special_tokens].spell, token_ids)).decode(errors="replace")
 
     def token_strings(self, token_ids: Iterable[int]) -> list[str]:

@@ -27,7 +27,8 @@ def mixed_buckets(limits: EngineLimits) -> list[tuple[int, int]]:
 
 def vision_buckets(limits: EngineLimits) -> list[int]:
     """The patches of an encoder batch."""
-    return _up_to(_PATCHES, limits.step_patches)
+    tile = limits.tile_patches
+    return _up_to(range(tile, max(_PATCHES[-1], tile) + 1, tile) if tile else _PATCHES, limits.step_patches)
 
 
 def _up_to(sizes: Sequence[int], most: int) -> list[int]:

@@ -10,7 +10,7 @@ from vl_engine.layers.parallel import TensorParallelRank
 from vl_engine.models.config import ModelConfig
 from vl_engine.planning.gpus import Gpu
 from vl_engine.planning.memory import unloaded_model
-from vl_engine.protocol.request import PATCHES_PER_TOKEN, Grid
+from vl_engine.protocol.request import Grid
 
 
 def decode_seconds(config: ModelConfig, gpu: Gpu, ranks: int) -> float:
@@ -30,7 +30,7 @@ def encoder_flops(config: ModelConfig, grid: Grid) -> float:
     merger = _product_flops([encoder.merger])
     products = (_product_flops([encoder]) - merger) * grid.patches + merger * grid.tokens
     full = len(vision.full_attention_blocks)
-    keys = full * grid.h * grid.w + (vision.depth - full) * vision.window**2 * PATCHES_PER_TOKEN
+    keys = full * grid.h * grid.w + (vision.depth - full) * vision.window**2 * vision.token_patches
     return products + 4 * vision.width * grid.patches * keys
 
 

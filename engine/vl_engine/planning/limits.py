@@ -8,11 +8,11 @@ from vl_engine.errors import StartupError
 from vl_engine.models.adapters.store import with_adapter_defaults
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.config import ModelConfig
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
 from vl_kernels.shapes import LORA_RANK_TILE
 
 GIB = 2**30
 _ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_STEP_PATCHES_A_TOKEN = 4  # the encoder's default budget, for each token of the decoder's
 _MOST_RANKS = 16  # a replica stays on one node
 _SMALL_GPU = 32 * GIB  # up to here, the default budgets are cut so that the 7B leaves room for a KV cache
 
@@ -36,11 +36,12 @@ class EngineLimits:
     max_logits: int  # rows in one step: one for each sequence, and one for each token of a draft
     step_tokens: int
     step_patches: int  # for each rank that encodes
-    image_patches: int  # of the largest image or frame pair
+    image_patches: int  # of the largest image, tile or frame pair
     embedding_tokens: int  # capacity of the embedding cache
     embedding_token_bytes: int
     overlap: bool
     stall_timeout_s: float
+    tile_patches: int = 0  # of every frame, if the model cuts images into tiles
     adapter_slots: int = 0
     adapter_rank: int = 0  # of each slot
     host_adapters: int = 0
@@ -69,8 +70,9 @@ def decide_limits(checkpoint: Checkpoint, settings: EngineSettings, memory: Devi
         dtype = config.dtype if on_gpu and config.dtype in _ITEM_BYTES else "float32"
     step_tokens = settings.max_num_batched_tokens or tokens
     max_model_len = settings.max_model_len or config.max_positions
-    max_pixels = settings.mm_processor_kwargs.get("max_pixels", checkpoint.pixels.max_pixels)
-    token_bytes = config.vision.outputs * config.width * _ITEM_BYTES[dtype]
+    vision = config.vision
+    image_tokens = min(max(checkpoint.max_pixels(settings) // vision.token_side**2, 1), max_model_len)
+    token_bytes = vision.outputs * config.width * _ITEM_BYTES[dtype]
     max_seqs = min(settings.max_num_seqs, step_tokens)  # so that a step has a token for every sequence
     draft_tokens = max(max_seqs, MAX_DRAFT_TOKENS) if settings.enable_speculation else 0
     return EngineLimits(
@@ -79,8 +81,9 @@ def decide_limits(checkpoint: Checkpoint, settings: EngineSettings, memory: Devi
         max_seqs=max_seqs,
         max_logits=min(max_seqs + draft_tokens, step_tokens),
         step_tokens=step_tokens,
-        step_patches=settings.max_num_batched_patches or tokens * PATCHES_PER_TOKEN,
-        image_patches=min(max(max_pixels // config.vision.token_side**2, 1), max_model_len) * PATCHES_PER_TOKEN,
+        step_patches=settings.max_num_batched_patches or tokens * _STEP_PATCHES_A_TOKEN,
+        image_patches=vision.tile_patches or image_tokens * vision.token_patches,
+        tile_patches=vision.tile_patches,
         embedding_tokens=embedding_bytes // token_bytes,
         embedding_token_bytes=token_bytes,
         overlap=on_gpu if settings.async_scheduling is None else settings.async_scheduling,

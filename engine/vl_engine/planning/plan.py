@@ -99,8 +99,8 @@ def _options(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: 
 
 def full_hd(checkpoint: Checkpoint) -> Grid:
     """Of a 1920x1080 image that no limit on pixels shrinks."""
-    width, height = checkpoint.family.resize_rule()((1920, 1080), 0, sys.maxsize)
-    return Grid(1, height // checkpoint.config.vision.patch_size, width // checkpoint.config.vision.patch_size)
+    resize = checkpoint.family.resize_rule()((1920, 1080), checkpoint.pixels.min_pixels, sys.maxsize)
+    return checkpoint.config.vision.grid(resize.frames, resize.size)
 
 
 def _remedies(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: int, ranks: int) -> Iterator[str]:

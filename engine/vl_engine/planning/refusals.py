@@ -13,7 +13,6 @@ from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.limits import GIB, DeviceMemory, decide_limits, valid_sizes
 from vl_engine.planning.memory import plan_memory, rank_of
 from vl_engine.protocol.prefix import PAGE_SIZE, pages_for
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
 
 Changes = dict[str, Any]  # to the settings
 
@@ -87,9 +86,9 @@ class _Search:
         self._checkpoint, self._settings, self._memory = checkpoint, settings, memory
         self._limits = decide_limits(checkpoint, settings, memory)
         self._token_pixels = checkpoint.config.vision.token_side**2
-        least_pixels = settings.mm_processor_kwargs.get("min_pixels", 0)
+        least_pixels = checkpoint.processor_options(settings).get("min_pixels", 0)
         least_tokens = max(_SMALLEST_IMAGE_TOKENS, -(-least_pixels // self._token_pixels))
-        self._image_tokens = range(least_tokens, self._limits.image_patches // PATCHES_PER_TOKEN)
+        self._image_tokens = range(least_tokens, self._limits.image_patches // checkpoint.config.vision.token_patches)
         sizes = valid_sizes(checkpoint.config, rank_of(settings).shard_vision) if memory.on_gpu else []
         sizes = [size for size in sizes if size <= (most_ranks or size)]
         self._more_ranks = [{"tensor_parallel_size": size} for size in sizes if size > settings.tensor_parallel_size]

@@ -7,7 +7,6 @@ from vl_engine.models.loader import VisionLanguageModel, kernel_shapes
 from vl_engine.planning.buckets import CHUNKS_IN_A_GRAPH, decode_buckets, mixed_buckets, vision_buckets
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import logprob_bytes, sampler_bytes, scored_rows
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
 from vl_kernels import prefill_workspace_bytes, vision_workspace_bytes
 from vl_kernels.shapes import CUDNN_IMAGE_SIZES, lora_workspace_bytes
 
@@ -56,7 +55,7 @@ def encoder_peak_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
     return max(
         model.vision.peak_bytes(patches, dtype),
         model.vision.peak_bytes(by_cudnn, dtype) + workspace,
-        (1 + encoders) * patches // PATCHES_PER_TOKEN * limits.embedding_token_bytes,
+        (1 + encoders) * patches // model.config.vision.token_patches * limits.embedding_token_bytes,
     )
 
 
@@ -78,7 +77,7 @@ def _graph_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
     pool = model.decoder.peak_bytes(tokens, dtype) + model.vision.peak_bytes(patches[-1], dtype)
     rows = tokens + sum(decodes) + sum(count + CHUNKS_IN_A_GRAPH for _, count in mixed)
     rows *= 2 if limits.adapter_slots else 1  # steps with adapters have graphs of their own
-    rows += sum(patches) // PATCHES_PER_TOKEN
+    rows += sum(patches) // model.config.vision.token_patches
     return pool + model.vision.resting_bytes(patches[-1], dtype) + rows * limits.embedding_token_bytes
 
 

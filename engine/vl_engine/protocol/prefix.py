@@ -27,7 +27,7 @@ def page_hash(parent: bytes, token_ids: Sequence[int], page: int, spans: Sequenc
     first, last = (bisect_left(spans, token, key=attrgetter("start")) for token in (start, end))
     for span in spans[first:last]:  # the chain carries the key on to the image's later pages
         digest.update(
-            struct.pack("<3q3qd", span.start, span.end, span.first_row, *span.media.grid, span.media.seconds_per_grid)
+            struct.pack("<3q4qd", span.start, span.end, span.first_row, *span.media.grid, span.media.seconds_per_grid)
         )
         digest.update(span.media.key)
     return digest.digest()

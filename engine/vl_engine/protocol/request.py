@@ -1,5 +1,6 @@
 """What enters and leaves an engine. Everything here pickles, and nothing here needs torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
@@ -12,18 +13,14 @@ from vl_engine.sampling_params import SamplingParams
 if TYPE_CHECKING:
     from torch import Tensor
 
-# Every Qwen vision model has these. The size of a patch in pixels differs, and is in the model's config.
-MERGE_SIZE = 2  # patches on each side of a token
-TEMPORAL_PATCH_SIZE = 2  # frames in a patch
-PATCHES_PER_TOKEN = MERGE_SIZE**2
-
 
 class Grid(NamedTuple):
-    """A resized image or video, counted in patches: frame pairs, rows and columns."""
+    """A resized image or video, counted in patches."""
 
-    t: int
+    t: int  # frames that the encoder takes one by one: a video's frame pairs, or an image's tiles
     h: int
     w: int
+    merge_size: int = 2  # patches on each side of a token
 
     @property
     def patches(self) -> int:
@@ -31,7 +28,31 @@ class Grid(NamedTuple):
 
     @property
     def tokens(self) -> int:
-        return self.patches // PATCHES_PER_TOKEN
+        return self.patches // self.merge_size**2
+
+
+@dataclass(frozen=True)
+class Resize:
+    """How a model family turns a picture into the vision encoder's frames."""
+
+    size: tuple[int, int]  # width and height
+    resample: Literal["bicubic", "lanczos"] = "bicubic"
+    via: tuple[int, int] | None = None  # a size that the picture is resized to first
+    tile: int = 0  # a larger picture is cut into squares of this side, row by row, and its thumbnail follows them
+
+    @property
+    def rows_and_columns(self) -> tuple[int, int]:
+        """Of the tiles; zeros if the picture stays whole."""
+        width, height = self.size
+        return (height // self.tile, width // self.tile) if 0 < self.tile < max(self.size) else (0, 0)
+
+    @property
+    def frames(self) -> int:
+        return math.prod(self.rows_and_columns) + 1
+
+    def direct(self) -> "Resize":
+        """For pixels that are made at `size`, as those of a PDF's page are."""
+        return replace(self, via=None)
 
 
 class PixelSource(Protocol):
@@ -40,7 +61,7 @@ class PixelSource(Protocol):
     def load(self) -> "Tensor":
         """Decodes and resizes, in a worker thread of the engine core. Raises RequestError if the file is damaged.
 
-        The result is uint8 [frames, 3, height, width] with any strides: one frame for an image, 2 * t for a video.
+        The result is uint8 [frames, 3, height, width] with any strides: an image or its tiles, or a video's frames.
         """
 
 
@@ -74,6 +95,8 @@ class Media:
     page: int | None = None  # of a PDF or a TIFF, counted from 1
     page_count: int | None = None  # in that file
     document_key: bytes | None = None  # the same for the pages of one file, which travels once for all of them
+    resize: Resize | None = None  # None for the made-up images of a warm-up
+    text_layer: str = field(default="", repr=False)  # of a PDF's page: a source of drafts, and no part of the prompt
 
     @property
     def weighted_patches(self) -> int:
@@ -109,6 +132,8 @@ class Prompt:
     fetch_s: float = 0.0  # spent waiting for its media's URLs
     file_bytes: int = 0  # of its media's files
     adapter: Adapter | None = None
+    shared_tokens: int = 0  # at its start: a system prompt and tools, whose pages take `shared_salt` in place of `salt`
+    shared_salt: bytes = b""  # the salt without the end user
 
     @property
     def page_salt(self) -> bytes:

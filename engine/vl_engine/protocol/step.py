@@ -50,7 +50,7 @@ class StepInputs:
 
 @dataclass(frozen=True)
 class EncoderItem:
-    """A still image, or a run of a video's frame pairs, which attend to nothing outside themselves."""
+    """A still image, or a run of its tiles or of a video's frame pairs, which attend to nothing outside themselves."""
 
     key: bytes
     frames: range

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from vl_engine.protocol.request import PATCHES_PER_TOKEN, Media
+from vl_engine.protocol.request import Media
 
 
 @dataclass(eq=False)
@@ -14,7 +14,8 @@ class EmbeddingEntry:
 
     key: bytes
     tokens: int
-    frames: int  # still images or frame pairs
+    frames: int  # a still image, its tiles, or a video's frame pairs
+    frame_patches: int
     patch_weight: float = 1.0  # see `VisionConfig.patch_weight`
     holders: int = 0
     pixels: Any = None  # the decoded clip, from when it has been loaded until it has been encoded
@@ -22,10 +23,6 @@ class EmbeddingEntry:
     alone: bool = False  # it was in a batch that ran out of memory, and now gets the smallest batches
     load_s: float = 0.0
     encode_s: float = 0.0
-
-    @property
-    def frame_patches(self) -> int:
-        return self.tokens // self.frames * PATCHES_PER_TOKEN
 
     @property
     def frame_work(self) -> float:
@@ -58,8 +55,11 @@ class EmbeddingCache:
         held = []
         for item in media:
             if is_new := item.key not in self.entries:
-                self.entries[item.key] = EmbeddingEntry(item.key, item.grid.tokens, item.grid.t, item.patch_weight)
-                self.tokens += item.grid.tokens
+                grid = item.grid
+                self.entries[item.key] = EmbeddingEntry(
+                    item.key, grid.tokens, grid.t, grid.h * grid.w, item.patch_weight
+                )
+                self.tokens += grid.tokens
                 self.to_load.append(self.entries[item.key])
             self.share(self.entries[item.key])
             held.append((self.entries[item.key], is_new))

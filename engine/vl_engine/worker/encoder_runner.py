@@ -11,7 +11,6 @@ from vl_engine.layers.forward_batch import VisionBatch
 from vl_engine.models.interfaces import VisionEncoder
 from vl_engine.models.loader import VisionLanguageModel, vision_dtype
 from vl_engine.planning.limits import EngineLimits
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
 from vl_engine.protocol.step import EncoderItem, rank_tokens
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.graphs import Capture, VisionGraphs
@@ -58,7 +57,8 @@ class EncoderRunner:
         if unless_out_of_memory(lambda: self._encode(items, blocks, clips)):
             return True
         self.discard()
-        sizes = self._model.vision.all_reduce_sizes(sum(item.tokens for item in items) * PATCHES_PER_TOKEN, blocks)
+        patches = sum(item.tokens for item in items) * self._model.config.vision.token_patches
+        sizes = self._model.vision.all_reduce_sizes(patches, blocks)
         remaining = sizes[self._group.all_reduces - all_reduces :]
         self._buffer.join_all_reduces(self._group, remaining, vision_dtype(self._model.dtype))
         return False

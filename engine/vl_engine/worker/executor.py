@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from vl_engine.protocol.adapter import Adapter
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE
 from vl_engine.protocol.step import EncoderItem, StepInputs
 from vl_engine.worker.shared_pixels import SharedPixels
 from vl_engine.worker.worker import Worker
@@ -34,7 +33,7 @@ class Executor:
     def encode(self, items: Sequence[EncoderItem], blocks: range, pixels: Mapping[bytes, Tensor]) -> bool:
         """Runs some of the blocks of an encoder batch."""
         self.worker.threads.adjust()
-        sharded, depth = self.worker.model.tp.shard_vision, TEMPORAL_PATCH_SIZE
+        sharded, depth = self.worker.model.tp.shard_vision, self.worker.model.config.vision.temporal_patch_size
         # A still image has one frame, which this slice also takes.
         starting = items if blocks.start == 0 else ()
         clips = [

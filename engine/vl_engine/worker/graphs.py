@@ -18,7 +18,6 @@ from vl_engine.layers.forward_batch import VisionBatch
 from vl_engine.models.loader import VisionLanguageModel, vision_dtype
 from vl_engine.planning.buckets import CHUNKS_IN_A_GRAPH, decode_buckets, mixed_buckets, vision_buckets
 from vl_engine.planning.limits import EngineLimits
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
 from vl_engine.worker.input_layout import StepShape, blank, flat_size
 from vl_kernels import Segments
 
@@ -120,11 +119,11 @@ class VisionGraphs:
         zeros = partial(torch.zeros, device=model.copier.device)
         self._buffers = _VisionBuffers(
             x=zeros((most, config.width), dtype=vision_dtype(model.dtype)),
-            cos=zeros((most, config.head_dim // 2), dtype=torch.float32),
-            sin=zeros((most, config.head_dim // 2), dtype=torch.float32),
+            cos=zeros((most, config.rotary_angles), dtype=torch.float32),
+            sin=zeros((most, config.rotary_angles), dtype=torch.float32),
             window_starts=zeros(most // _PATCHES_A_WINDOW + 1, dtype=torch.int64),
             frame_starts=zeros(_FRAMES_IN_A_GRAPH + 1, dtype=torch.int64),
-            reading_order=zeros(most // PATCHES_PER_TOKEN, dtype=torch.int64),
+            reading_order=zeros(most // config.token_patches, dtype=torch.int64),
         )
         self._replays = {size: capture(partial(self._run, size)) for size in reversed(self.buckets)}
 
@@ -155,13 +154,14 @@ class VisionGraphs:
     def _run(self, size: int) -> tuple[Tensor, ...]:
         """What a graph captures."""
         buffers, vision, windows = self._buffers, self._model.vision, size // _PATCHES_A_WINDOW
-        window_patches = self._model.config.vision.window**2 * PATCHES_PER_TOKEN
+        config = self._model.config.vision
+        window_patches = config.window**2 * config.token_patches
         batch = VisionBatch(
             x=buffers.x[:size],
             cos=buffers.cos[:size],
             sin=buffers.sin[:size],
             windows=Segments(buffers.window_starts[: windows + 1], (window_patches,) * windows, padded=True),
             frames=Segments(buffers.frame_starts, (size,) * _FRAMES_IN_A_GRAPH, padded=True),
-            reading_order=buffers.reading_order[: size // PATCHES_PER_TOKEN],
+            reading_order=buffers.reading_order[: size // config.token_patches],
         )
         return vision.run_blocks(batch, range(len(vision.blocks)))

@@ -118,9 +118,10 @@ def _vision_errors(worker: Worker) -> Iterator[tuple[str, float]]:
     model, graphs = worker.model, worker.encoder_runner.graphs
     if not graphs:
         return
-    side, generator = model.config.vision.token_side, torch.Generator().manual_seed(0)
+    vision, generator = model.config.vision, torch.Generator().manual_seed(0)
     for size in dict.fromkeys(graphs.buckets[:1] + graphs.buckets[-1:]):
-        shapes = (1, 2 * side, 5 * side, 3), (1, side, side, 3)
+        frames = [vision.frame_size(2, 5), vision.frame_size(1, 1)]
+        shapes = [(1, height, width, 3) for width, height in frames[: size // vision.grid(1, frames[0]).patches]]
         clips = [torch.randint(256, shape, dtype=torch.uint8, generator=generator) for shape in shapes]
         batch = model.vision.embed(clips, model.pixels)
         replayed = torch.stack(graphs.replay(batch, size))[:, : len(batch.reading_order)]

@@ -16,7 +16,7 @@ from vl_engine.layers.quantization import schemes
 from vl_engine.layers.quantization.layouts import StoredLayout
 from vl_engine.models import registry
 from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.qwen.decoder import QwenDecoder
+from vl_engine.models.decoder import DenseDecoder
 from vl_engine.models.qwen2_vl.family import Qwen25VL
 from vl_engine.models.qwen2_vl.vision import Qwen2VisionEncoder
 from vl_engine.planning.limits import DeviceMemory
@@ -40,7 +40,7 @@ class TwoOutputEncoder(Qwen2VisionEncoder):
         return tokens, tokens.flip(1)
 
 
-class DeepDecoder(QwenDecoder):
+class DeepDecoder(DenseDecoder):
     """Adds the encoder's second output after the first layer."""
 
     def after_layer(self, index, x, batch):

@@ -135,8 +135,8 @@ def test_float16_survives_a_vision_encoder_whose_last_block_exceeds_its_range(co
 def test_the_vision_encoder_gives_the_same_embeddings_in_chunks_of_rows(tiny_checkpoint, monkeypatch):
     model, clip = Harness(tiny_checkpoint).model, torch.randint(256, (2, 140, 196, 3), dtype=torch.uint8)
     (whole,) = model.vision([clip], model.pixels)
-    monkeypatch.setattr("vl_engine.models.qwen.vision.CHUNK_PATCHES", 32)
-    monkeypatch.setattr("vl_engine.models.qwen2_vl.vision.CHUNK_TOKENS", 8)
+    monkeypatch.setattr("vl_engine.models.vit.CHUNK_PATCHES", 32)
+    monkeypatch.setattr(model.vision, "_chunk_tokens", 8)
     torch.testing.assert_close(model.vision([clip], model.pixels)[0], whole)
 
 

@@ -98,7 +98,7 @@ def test_a_harmless_flag_changes_nothing_and_gets_one_line(words, capsys):
         ("--mm-processor-kwargs.max_pixels 1M", "--mm-processor-kwargs max_pixels=1048576"),
         (
             """--mm-processor-kwargs '{"size": {"longest_edge": 9}}'""",
-            "--mm-processor-kwargs max_pixels=9",
+            "--mm-processor-kwargs.size.longest_edge 9",
         ),
         ("--enforce_eager true --enable-prefix-caching=False", "--enforce-eager --no-enable-prefix-caching"),
         ("--eager-mode --async 0", "--enforce-eager --no-async-scheduling"),

@@ -19,9 +19,9 @@ from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.image import read_picture
 from vl_engine.inputs.media.options import Colour, MediaOptions, Size
 from vl_engine.inputs.media.pdf import Pdf
-from vl_engine.inputs.media.pixels import check_shape, resize
+from vl_engine.inputs.media.pixels import check_shape, encoder_frames, resized
 from vl_engine.inputs.media.stored import FileChangedError, StoredFile
-from vl_engine.protocol.request import Media
+from vl_engine.protocol.request import Media, Resize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -75,6 +75,10 @@ class Document:
         if isinstance(self.file, Pdf):
             return self.file.render(number, size, param, wanted)
         return self.file.pixels(number, background, param)
+
+    def page_resize(self, original: Size, options: MediaOptions) -> Resize:
+        resize = options.image_resize(original)
+        return resize.direct() if isinstance(self.file, Pdf) else resize
 
     def _pages_digest(self, background: Colour) -> bytes:
         """Of all that decides a page's pixels, but its number and size."""
@@ -156,14 +160,13 @@ class DocumentPage:
 
     document: Document
     number: int
-    size: Size  # the model's
-    patch_size: int
+    resize: Resize
     background: Colour
     param: str
 
     def for_page(self, media: Media) -> Self:
-        size = media.grid.w * self.patch_size, media.grid.h * self.patch_size
-        return dataclasses.replace(self, number=media.page or 1, size=size)
+        assert media.resize
+        return dataclasses.replace(self, number=media.page or 1, resize=media.resize)
 
     def load(self) -> "Tensor":
         return self._load(lambda: True)
@@ -175,7 +178,8 @@ class DocumentPage:
             return None
 
     def _load(self, wanted: Callable[[], bool]) -> "Tensor":
-        return resize(self.document.pixels(self.number, self.size, self.background, self.param, wanted), self.size)
+        pixels = self.document.pixels(self.number, self.resize.size, self.background, self.param, wanted)
+        return encoder_frames(pixels, self.resize)
 
 
 @dataclass(frozen=True)
@@ -183,17 +187,14 @@ class RenderedPage:
     """A page at the model's size. As an image of a prompt it gives the same answer and regions as its file would."""
 
     pixels: np.ndarray = field(repr=False)  # uint8 [height, width, 3]
+    resize: Resize  # that made the pixels
     original_size: Size
     digest: bytes
     page: int | None = None  # None for an ordinary image
     page_count: int | None = None
 
-    @property
-    def size(self) -> Size:
-        return self.pixels.shape[1], self.pixels.shape[0]
-
     def load(self) -> "Tensor":
-        return resize(np.require(self.pixels, requirements="W"), self.size)  # torch warns of a read-only array
+        return encoder_frames(self.pixels, self.resize.direct())
 
 
 def render_page(document: Document, number: int, options: MediaOptions, param: str) -> RenderedPage:
@@ -202,15 +203,9 @@ def render_page(document: Document, number: int, options: MediaOptions, param: s
     chosen_pages(str(number), document.page_count, param)
     if isinstance(file, bytes):
         picture = read_picture(file, document.settings, param, background)
-        pixels = _resized(picture.pixels(), options.image_size(picture.size))
-        return RenderedPage(pixels, picture.size, picture.digest())
+        resize = options.image_resize(picture.size)
+        return RenderedPage(resized(picture.pixels(), resize), resize, picture.size, picture.digest())
     [original] = document.page_sizes([number], options.dpi, param)
-    size = options.image_size(original)
-    pixels = _resized(document.pixels(number, size, background, param), size)
-    return RenderedPage(pixels, original, document.page_digest(number, background), number, document.page_count)
-
-
-def _resized(pixels: np.ndarray, size: Size) -> np.ndarray:
-    if pixels.shape == (size[1], size[0], 3):
-        return pixels
-    return np.ascontiguousarray(resize(pixels, size)[0].permute(1, 2, 0).numpy())
+    resize = document.page_resize(original, options)
+    pixels = resized(document.pixels(number, resize.size, background, param), resize)
+    return RenderedPage(pixels, resize, original, document.page_digest(number, background), number, document.page_count)

@@ -16,8 +16,9 @@ from PIL.ImageFile import ImageFile as PillowFile
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.options import WHITE, Colour, Size
-from vl_engine.inputs.media.pixels import check_size, resize, upright_rgb, upright_size
+from vl_engine.inputs.media.pixels import check_size, encoder_frames, upright_rgb, upright_size
 from vl_engine.inputs.media.repair import ended_jpegs, repaired
+from vl_engine.protocol.request import Resize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -120,10 +121,10 @@ class ResizedImage:
     """The pixel source of an image."""
 
     picture: Picture
-    size: Size
+    resize: Resize
 
     def load(self) -> "Tensor":
-        return resize(self.picture.pixels(), self.size)
+        return encoder_frames(self.picture.pixels(), self.resize)
 
 
 def read_picture(

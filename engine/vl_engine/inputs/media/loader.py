@@ -5,7 +5,6 @@ import dataclasses
 import hashlib
 import io
 import os
-import struct
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -35,7 +34,7 @@ from vl_engine.inputs.media.options import Colour, MediaOptions, PromptOptions, 
 from vl_engine.inputs.media.stored import StoredFile
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
 from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE, Grid, Media, PixelSource
+from vl_engine.protocol.request import Media, PixelSource, Resize
 
 T = TypeVar("T")
 
@@ -78,20 +77,23 @@ class MediaLoader:
 
     def __init__(self, settings: InputSettings, checkpoint: Checkpoint, trusted: bool) -> None:
         self.settings, self.trusted = settings, trusted
-        self.vision = checkpoint.config.vision
+        self.family, self.vision = checkpoint.family, checkpoint.config.vision
         self.videos, self.documents = VideoSampler(settings), DocumentCache(settings)
         self.limits = MEDIA_PER_PROMPT | settings.limit_mm_per_prompt
+        if not self.family.takes_video:
+            self.limits["video"] = 0
         folder = settings.allowed_local_media_path
         self.folder = Path(folder).expanduser() if folder else None
         if self.folder and not self.folder.is_dir():
             raise StartupError(f"allowed_local_media_path must be a folder (got {folder!r}).")
-        given = settings.mm_processor_kwargs
-        cap = given.get("max_pixels", checkpoint.pixels.max_pixels)
+        given, cap = checkpoint.processor_options(settings), checkpoint.max_pixels(settings)
         if given.get("min_pixels", 0) > cap:
             raise StartupError(f"In mm_processor_kwargs, min_pixels must be at most max_pixels ({cap}).")
         options = MediaOptions(
             resize_rule=checkpoint.family.resize_rule(),
             max_frame_pixels=checkpoint.pixels.max_frame_pixels,
+            temporal_patch_size=self.vision.temporal_patch_size,
+            do_image_splitting=checkpoint.pixels.do_image_splitting,
             cap=cap,
             frame_cap=settings.max_video_frames,
             min_pixels=min(checkpoint.pixels.min_pixels, cap),
@@ -101,12 +103,14 @@ class MediaLoader:
             video = dataclasses.replace(video, clip=clip, min_pixels=1)
         try:
             below_cap = {name: value for name, value in given.items() if name != "max_pixels"}
-            self.defaults = PromptOptions(options, video).overlaid(below_cap, settings.media_io_kwargs)
+            self.defaults = PromptOptions(self.family, options, video).overlaid(below_cap, settings.media_io_kwargs)
         except RequestError as error:
             raise StartupError(str(error)) from None
 
     def check_counts(self, refs: Sequence[MediaRef], param: str) -> None:
         for kind, count in Counter(ref.kind for ref in refs).items():
+            if kind == "video" and not self.family.takes_video:
+                raise RequestError(f"{self.family.title} models take no video. Send its frames as images.", param)
             if count > self.limits[kind]:
                 raise RequestError(
                     f"At most {self.limits[kind]} {kind}(s) may be given in one prompt, counting all turns "
@@ -201,12 +205,12 @@ class _PromptMediaReader:
                 page_count = len(tiff.find_pages(io.BytesIO(content), self._settings.max_document_pages)[0])
         chosen_pages(options.pages, 1, ref.param)
         picture, digest = self._read_picture(content, ref.param, options.background)
-        size = options.image_size(picture.size)
-        media = self._make_media(ref, digest, 1, picture.size, size, ResizedImage(picture, size))
+        resize = options.image_resize(picture.size)
+        media = self._make_media(ref, digest, picture.size, resize, ResizedImage(picture, resize))
         return dataclasses.replace(media, page=page, page_count=page_count) if page_count > 1 else media
 
     async def _pages(self, ref: MediaRef, document: Document) -> list[Media]:
-        options, patch_size, limit = ref.options, self._loader.vision.patch_size, self._loader.limits["image"]
+        options, limit = ref.options, self._loader.limits["image"]
         runs = chosen_pages(options.pages, document.page_count, ref.param)
         self._images += (count := sum(map(len, runs))) - 1
         if self._images > limit:
@@ -220,17 +224,18 @@ class _PromptMediaReader:
         key = document.travel_key(options.background, self._salt)
         pages = []
         for number, original in zip(numbers, originals, strict=True):
-            size, digest = options.image_size(original), document.page_digest(number, options.background)
-            source = DocumentPage(document, number, size, patch_size, options.background, ref.param)
-            media = self._make_media(ref, digest, 1, original, size, source)
+            resize, digest = document.page_resize(original, options), document.page_digest(number, options.background)
+            source = DocumentPage(document, number, resize, options.background, ref.param)
+            media = self._make_media(ref, digest, original, resize, source)
             pages.append(dataclasses.replace(media, page=number, page_count=document.page_count, document_key=key))
         return pages
 
     def _rendered_page(self, ref: MediaRef, page: RenderedPage) -> Media:
-        width, height = page.size
-        if width % (side := self._loader.vision.token_side) or height % side:
+        (width, height), vision = page.resize.size, self._loader.vision
+        side = vision.tile_size or vision.token_side
+        if width % side or height % side or page.resize.tile != vision.tile_size:
             raise RequestError(f"{ref.param} was rendered for another model.", ref.param)
-        media = self._make_media(ref, b"rendered" + page.digest, 1, page.original_size, page.size, page)
+        media = self._make_media(ref, b"rendered" + page.digest, page.original_size, page.resize, page)
         return dataclasses.replace(media, page=page.page, page_count=page.page_count)
 
     async def _in_document_thread(self, function: Callable[..., T], *arguments: Any) -> T:
@@ -254,10 +259,10 @@ class _PromptMediaReader:
             return await asyncio.to_thread(read)
 
     def _frame_list(self, ref: MediaRef, frames: list[tuple[Picture, bytes]], times: list[float], rate: float) -> Media:
-        missing = -len(frames) % TEMPORAL_PATCH_SIZE
+        missing = -len(frames) % ref.options.temporal_patch_size
         frames, times = frames + frames[-1:] * missing, times + times[-1:] * missing
         pictures = tuple(picture for picture, _ in frames)
-        original, pairs = pictures[0].size, len(pictures) // TEMPORAL_PATCH_SIZE
+        original, pairs = pictures[0].size, len(pictures) // ref.options.temporal_patch_size
         if any(picture.size != original for picture in pictures):
             raise RequestError(f"The frames of {ref.param} must all have one size.", ref.param)
         if len(pictures) * original[0] * original[1] > self._settings.max_video_pixels:
@@ -267,9 +272,12 @@ class _PromptMediaReader:
             )
         size = ref.options.frame_size(original, pairs, self._video_pixels)
         digest = b"list" + b"".join(hashlib.sha256(digest).digest() for _, digest in frames)
-        media = self._make_media(ref, digest, pairs, original, size, FrameList(pictures, size))
+        media = self._make_media(ref, digest, original, Resize(size), FrameList(pictures, size), pairs)
         return dataclasses.replace(
-            media, seconds_per_grid=TEMPORAL_PATCH_SIZE / rate, decoded_frames=len(pictures), frame_times=tuple(times)
+            media,
+            seconds_per_grid=ref.options.temporal_patch_size / rate,
+            decoded_frames=len(pictures),
+            frame_times=tuple(times),
         )
 
     async def _video(self, ref: MediaRef) -> Media:
@@ -286,11 +294,11 @@ class _PromptMediaReader:
                 None if is_short else _video_readers, read
             )
             sampling = await self._loader.videos.sample(content, digest + self._salt, options, ref.param)
-        pairs = len(sampling.frames) // TEMPORAL_PATCH_SIZE
+        pairs = len(sampling.frames) // ref.options.temporal_patch_size
         size = options.frame_size(sampling.size, pairs, self._video_pixels)
         digest += repr((sampling.frames, options.background)).encode()
         video = SampledVideo(content, sampling, size, ref.param, options.background)
-        media = self._make_media(ref, b"file" + digest, pairs, sampling.size, size, video)
+        media = self._make_media(ref, b"file" + digest, sampling.size, Resize(size), video, pairs)
         return dataclasses.replace(
             media,
             seconds_per_grid=sampling.seconds / pairs,
@@ -299,14 +307,12 @@ class _PromptMediaReader:
         )
 
     def _make_media(
-        self, ref: MediaRef, digest: bytes, t: int, original: Size, size: Size, source: PixelSource
+        self, ref: MediaRef, digest: bytes, original: Size, resize: Resize, source: PixelSource, pairs: int = 0
     ) -> Media:
-        patch_size = self._loader.vision.patch_size
-        grid = Grid(t, size[1] // patch_size, size[0] // patch_size)
-        key = hashlib.sha256(struct.pack("<5s4q", ref.kind.encode(), *grid, len(self._salt)) + self._salt + digest)
-        return Media(
-            key.digest(), ref.kind, grid, original, source, patch_weight=self._loader.vision.patch_weight(grid)
-        )
+        vision = self._loader.vision
+        grid = vision.grid(pairs or resize.frames, resize.size)
+        key = hashlib.sha256(repr((ref.kind, grid, resize, self._salt)).encode() + digest).digest()
+        return Media(key, ref.kind, grid, original, source, patch_weight=vision.patch_weight(grid), resize=resize)
 
     async def _download_once(self, source: Any, ref: MediaRef) -> Any:
         """`_download_if_url`, which is not repeated for parts that each choose pages of one file."""

@@ -10,8 +10,9 @@ from vl_engine.config.declaration import Parser, table
 from vl_engine.config.media_kwargs import FRAME_METADATA, KIND_KEYS, PART_OPTIONS, io_kwargs, processor_kwargs
 from vl_engine.errors import RequestError
 from vl_engine.models.config import ClipLimits, ResizeRule
+from vl_engine.models.family import ModelFamily
 from vl_engine.protocol.fields import as_object
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE
+from vl_engine.protocol.request import Resize
 
 Size = tuple[int, int]  # width and height
 Colour = tuple[int, int, int]
@@ -21,6 +22,7 @@ LOW_DETAIL_PIXELS = 512 * 512
 WHITE = (255, 255, 255)
 
 _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"
+_SWITCHES = ("do_sample_frames", "do_image_splitting")
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,14 @@ class MediaOptions:
     max_frame_pixels: int  # the model's default for a video's frame
     clip: ClipLimits | None = None  # the model's, for a video
     samples_both_ends: bool = False  # the model's: see `PixelConfig`
+    temporal_patch_size: int = 1  # the model's
     cap: int  # the server's max_pixels
     frame_cap: int = 768  # the server's max_video_frames
     min_pixels: int
     max_pixels: int | None = None  # None: the cap for an image, and max_frame_pixels for a frame
     resized_width: int | None = None
     resized_height: int | None = None
+    do_image_splitting: bool = True  # into tiles, if the model has them
     total_pixels: int | None = None  # of a video's frame pairs together
     background: Colour = WHITE  # behind transparent pixels
     pages: str | None = None  # as `page_ranges` gives them
@@ -94,7 +98,7 @@ class MediaOptions:
 
     def with_processor_kwargs(self, kwargs: Mapping[str, Any]) -> Self:
         """`kwargs` have been parsed."""
-        given = {name: value for name, value in kwargs.items() if name in PART_OPTIONS or name == "do_sample_frames"}
+        given = {name: value for name, value in kwargs.items() if name in PART_OPTIONS or name in _SWITCHES}
         if kwargs.get("do_resize") is False:
             given |= {"min_pixels": 1, "max_pixels": self.cap}
         return self._with(given, _PROCESSOR)
@@ -106,7 +110,7 @@ class MediaOptions:
         rest = dict(kwargs)
         clip = dataclasses.replace(self.clip, min_pixels=rest.pop("min_pixels", self.clip.min_pixels))
         if "max_pixels" in rest:
-            rest.setdefault("total_pixels", max(rest.pop("max_pixels") // TEMPORAL_PATCH_SIZE, 1))
+            rest.setdefault("total_pixels", max(rest.pop("max_pixels") // self.temporal_patch_size, 1))
         return dataclasses.replace(self, clip=clip).with_processor_kwargs(rest)
 
     def with_io_kwargs(self, kwargs: Mapping[str, Any]) -> Self:
@@ -159,8 +163,11 @@ class MediaOptions:
             raise RequestError(f"In {param}, video_end must be later than video_start.", param)
         return options
 
-    def image_size(self, original: Size) -> Size:
-        return self._fit(original, self.max_pixels or self.cap)
+    def image_resize(self, original: Size) -> Resize:
+        resize = self._fit(original, self.max_pixels or self.cap)
+        if resize.tile and not self.do_image_splitting:
+            return dataclasses.replace(resize, size=(resize.tile, resize.tile))
+        return resize
 
     def frame_size(self, original: Size, pairs: int, budget: int) -> Size:
         """`budget` is the default of total_pixels. It yields to a max_pixels that was asked for."""
@@ -168,20 +175,20 @@ class MediaOptions:
             budget = max(budget - pairs * self.clip.timestamp_pixels, 1)
         total = self.total_pixels or (None if self.max_pixels else budget)
         if self.clip:
-            return self._clip_frame_size(self.clip, original, TEMPORAL_PATCH_SIZE * pairs, total)
+            return self._clip_frame_size(self.clip, original, self.temporal_patch_size * pairs, total)
         share = total // pairs if total else self.cap
-        return self._fit(original, max(min(self.max_pixels or self.max_frame_pixels, share), self.min_pixels))
+        return self._fit(original, max(min(self.max_pixels or self.max_frame_pixels, share), self.min_pixels)).size
 
     def _clip_frame_size(self, clip: ClipLimits, original: Size, frames: int, total: int | None) -> Size:
         frame = self.max_pixels or self.cap
         most = math.inf if self.total_pixels else max(clip.max_pixels, frame)
-        most = min(most, frames * frame, TEMPORAL_PATCH_SIZE * total if total else math.inf)
+        most = min(most, frames * frame, self.temporal_patch_size * total if total else math.inf)
         least = min(max(clip.min_pixels, frames * self.min_pixels), frames * self.cap)
         return clip.resize_rule(
             self._asked_size(original), frames, least, min(max(int(most), least), frames * self.cap)
         )
 
-    def _fit(self, original: Size, max_pixels: int) -> Size:
+    def _fit(self, original: Size, max_pixels: int) -> Resize:
         return self.resize_rule(self._asked_size(original), self.min_pixels, min(max_pixels, self.cap))
 
     def _asked_size(self, original: Size) -> Size:
@@ -192,17 +199,19 @@ class MediaOptions:
 class PromptOptions:
     """The options that a prompt's images and videos start from."""
 
+    family: ModelFamily
     image: MediaOptions
     video: MediaOptions
     rates: tuple[Any, ...] | None = None  # an fps for each video, as qwen-vl-utils gives them
 
     def overlaid(self, processor: Mapping[str, Any], io: Mapping[str, Any]) -> Self:
         """With parsed `mm_processor_kwargs` and `media_io_kwargs`. The former win."""
+        processor = self.family.processor_options(processor)
         kinds = {
             kind: getattr(self, kind)
             .with_io_kwargs(io)
             .with_processor_kwargs(processor)
-            .with_kind_kwargs(processor.get(key, {}))
+            .with_kind_kwargs(self.family.processor_options(processor.get(key, {})))
             for kind, key in KIND_KEYS.items()
         }
         return dataclasses.replace(self, **kinds)

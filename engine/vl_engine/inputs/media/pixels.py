@@ -8,6 +8,7 @@ from PIL import Image
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.options import WHITE, Colour, Size
+from vl_engine.protocol.request import Resize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,6 +65,33 @@ def upright_rgb(image: Image.Image, orientation: Image.Transpose | None, backgro
     if orientation is not None:
         image = image.transpose(orientation)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def encoder_frames(pixels: np.ndarray, plan: Resize) -> "Tensor":
+    """From uint8 [height, width, RGB or RGBX] to [frames, 3, height, width]: the resized picture, or its tiles."""
+    import torch
+
+    picture, (rows, columns), side = resized(pixels, plan), plan.rows_and_columns, plan.tile
+    frames = picture[None]
+    if rows:
+        frames = np.empty((plan.frames, side, side, 3), np.uint8)
+        frames[:-1].reshape(rows, columns, side, -1)[:] = picture.reshape(rows, side, columns, -1).swapaxes(1, 2)
+        frames[-1] = resized(picture, Resize((side, side), plan.resample))
+    return torch.from_numpy(np.require(frames, requirements="W")).permute(0, 3, 1, 2)  # torch warns if read-only
+
+
+def resized(pixels: np.ndarray, plan: Resize) -> np.ndarray:
+    """From uint8 [height, width, RGB or RGBX] to RGB at the plan's size, with the bits that transformers gives."""
+    sizes = [plan.via or plan.size, plan.size]
+    if all(pixels.shape == (height, width, 3) for width, height in sizes):
+        return pixels
+    if plan.resample == "bicubic":
+        return resize(pixels, plan.size)[0].permute(1, 2, 0).numpy()
+    layout = "RGBX" if pixels.shape[2] == 4 else "RGB"
+    image = Image.frombuffer(layout, pixels.shape[1::-1], np.ascontiguousarray(pixels), "raw", layout, 0, 1)
+    for size in sizes:
+        image = image.resize(size, Image.Resampling.LANCZOS)
+    return np.asarray(image.convert("RGB"))
 
 
 def resize(pixels: np.ndarray, size: Size) -> "Tensor":

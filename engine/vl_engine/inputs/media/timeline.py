@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from vl_engine.inputs.media.options import MediaOptions, Size
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE
 
 
 @dataclass(frozen=True)
@@ -108,11 +107,12 @@ class Timeline:
         count = min(
             wanted, options.max_frames or max_frames, max_frames, len(self.timestamps) if self.constant_rate else wanted
         )
+        pair = options.temporal_patch_size
         if options.samples_both_ends:
-            indices = self._end_to_end(min(count, max_frames - max_frames % TEMPORAL_PATCH_SIZE))
-            indices += indices[-1:] * (-len(indices) % TEMPORAL_PATCH_SIZE)
+            indices = self._end_to_end(min(count, max_frames - max_frames % pair))
+            indices += indices[-1:] * (-len(indices) % pair)
         else:
-            indices = self._equal_parts(max(count - count % TEMPORAL_PATCH_SIZE, TEMPORAL_PATCH_SIZE))
+            indices = self._equal_parts(max(count - count % pair, pair))
         return tuple((self.timestamps[index], self._key_packet(self.timestamps[index])) for index in indices)
 
     def _equal_parts(self, count: int) -> list[int]:

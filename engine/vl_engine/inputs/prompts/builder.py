@@ -75,9 +75,12 @@ class PromptBuilder:
             raise RequestError(f"tools may hold at most {limit} tools (max_messages).", "tools")
         template_kwargs = as_object(chat_template_kwargs or {}, "chat_template_kwargs")
         as_json(template_kwargs, "chat_template_kwargs")
+        tool_set = read_tools(tools, tool_choice, parallel_tool_calls)
+        if not self._family.tool_format:
+            _refuse_tools(self._family.title, conversation, tool_set)
         return dataclasses.replace(
             conversation,
-            tools=read_tools(tools, tool_choice, parallel_tool_calls),
+            tools=tool_set,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             template_kwargs=template_kwargs,
@@ -242,8 +245,8 @@ class PromptBuilder:
             opened = dataclasses.replace(source, media=refs).with_pages(list(map(len, files)))
             return self._chat_token_ids(opened, truncation)
         counts = [len(pages) for ref, pages in zip(source.media, files, strict=True) if ref.kind == "image"]
-        start, end = self._tokenizer.encode("<|vision_start|><|vision_end|>")
-        return repeat_for_pages(token_ids, counts, self._config.image_token_id, start, end)
+        markers = self._tokenizer.encode("".join(self._family.media_markers))
+        return repeat_for_pages(token_ids, counts, self._config.image_token_id, *markers)
 
     def _kinds(self, token_ids: list[int]) -> list[str]:
         return [self._placeholders[token] for token in token_ids if token in self._placeholders]
@@ -291,6 +294,12 @@ class PromptBuilder:
             f"and the prompt has {size}. {advice}",
             param,
         )
+
+
+def _refuse_tools(family: str, conversation: Conversation, tools: ToolSet) -> None:
+    if tools.definitions or any(each["role"] == "tool" or "tool_calls" in each for each in conversation.messages):
+        message = f"{family} models were not trained to call tools. For JSON that fits a schema, use response_format."
+        raise RequestError(message, "tools" if tools.definitions else "messages")
 
 
 def _bad_word_ids(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:

@@ -42,8 +42,10 @@ def read_media_data(data: Any, options: PromptOptions) -> list[MediaRef]:
     ]
 
 
-def repeat_for_pages(token_ids: list[int], counts: Sequence[int], placeholder: int, start: int, end: int) -> list[int]:
-    """Where each file has one placeholder, repeats it for each page, with the `start` and `end` markers around it."""
+def repeat_for_pages(
+    token_ids: list[int], counts: Sequence[int], placeholder: int, start: int = -1, end: int = -1
+) -> list[int]:
+    """Where each file has one placeholder, repeats it for each page, with any `start` and `end` markers around it."""
     if token_ids.count(placeholder) != len(counts):
         return token_ids
     repeated, remaining = [], iter(counts)

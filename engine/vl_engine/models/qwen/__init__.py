@@ -1,1 +1,1 @@
-"""What the Qwen vision families share: the decoder, the ViT's blocks, resizing, placeholders and positions."""
+"""What the Qwen vision families share: the ViT's patches and windows, resizing, and positions."""

@@ -1,10 +1,13 @@
 """The parts of config.json and of the processors' configs that every family writes alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from vl_engine.models.config import require
-from vl_engine.protocol.request import MERGE_SIZE, TEMPORAL_PATCH_SIZE
+
+MERGE_SIZE = 2  # patches on each side of a token
+TEMPORAL_PATCH_SIZE = 2  # frames in a patch
+PATCHES_PER_TOKEN = MERGE_SIZE**2
 
 
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -25,9 +28,3 @@ def pixel_bounds(processor: Mapping[str, Any], least: int, most: int) -> tuple[i
         processor.get("min_pixels") or size.get("shortest_edge") or size.get("min_pixels") or least,
         processor.get("max_pixels") or size.get("longest_edge") or size.get("max_pixels") or most,
     )
-
-
-def channel_values(processor: Mapping[str, Any], key: str, default: Sequence[float]) -> tuple[float, ...]:
-    """A mean or a standard deviation, on the scale of uint8."""
-    scale = 1 / processor.get("rescale_factor", 1 / 255)
-    return tuple(scale * value for value in processor.get(key, default))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.models.config import VisionConfig
-from vl_engine.protocol.request import MERGE_SIZE, PATCHES_PER_TOKEN
+from vl_engine.models.qwen.config import MERGE_SIZE, PATCHES_PER_TOKEN
 
 CACHE_BYTES = 64 * 2**20
 _ROPE_THETA = 1e4

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vl_engine.protocol.request import MERGE_SIZE, Prompt, Span
+from vl_engine.models.qwen.config import MERGE_SIZE
+from vl_engine.protocol.request import Prompt, Span
 
 
 def grid_positions(span: Span) -> np.ndarray:
     """[the span's tokens, 3]: each one's frame pair, row and column, counted from the span's first."""
-    _, h, w = span.media.grid
-    rows, columns = h // MERGE_SIZE, w // MERGE_SIZE
+    rows, columns = span.media.grid.h // MERGE_SIZE, span.media.grid.w // MERGE_SIZE
     return np.indices(((span.end - span.start) // (rows * columns), rows, columns)).reshape(3, -1).T
 
 

@@ -2,6 +2,8 @@
 
 import math
 
+from vl_engine.protocol.request import Resize
+
 
 def smart_resize(
     size: tuple[int, int], min_pixels: int, max_pixels: int, token_side: int, frames: int = 1
@@ -19,3 +21,7 @@ def smart_resize(
         grow = math.sqrt(min_pixels / area)
         across, down = (math.ceil(side * grow / token_side) for side in size)
     return across * token_side, down * token_side
+
+
+def resize_picture(size: tuple[int, int], min_pixels: int, max_pixels: int, token_side: int) -> Resize:
+    return Resize(smart_resize(size, min_pixels, max_pixels, token_side))

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from vl_engine.models.config import ModelConfig, PixelConfig, VisionConfig, require
-from vl_engine.models.qwen.config import channel_values, pixel_bounds, require_patches, text_config
+from vl_engine.models.config import ModelConfig, PixelConfig, VisionConfig, channel_values, require
+from vl_engine.models.qwen.config import MERGE_SIZE, TEMPORAL_PATCH_SIZE, pixel_bounds, require_patches, text_config
 from vl_engine.models.rope import parse_yarn
-from vl_engine.protocol.request import MERGE_SIZE
 
 _PATCH_SIZE = 14
 _TOKEN_SIDE = _PATCH_SIZE * MERGE_SIZE
@@ -74,6 +73,8 @@ def _parse_vision(raw: Mapping[str, Any], gated: bool) -> VisionConfig:
     width = raw.get("hidden_size", 3584) if gated else raw.get("embed_dim", 1280)
     return VisionConfig(
         patch_size=_PATCH_SIZE,
+        merge_size=MERGE_SIZE,
+        temporal_patch_size=TEMPORAL_PATCH_SIZE,
         depth=depth,
         width=width,
         heads=raw.get("num_heads", 16),

@@ -7,8 +7,8 @@ import numpy as np
 
 from vl_engine.models.config import PixelConfig
 from vl_engine.models.family import TextCodec
+from vl_engine.models.placeholders import place_spans
 from vl_engine.models.qwen.family import QwenFamily
-from vl_engine.models.qwen.placeholders import place_spans
 from vl_engine.models.qwen.positions import grid_positions, prompt_positions
 from vl_engine.models.qwen2_vl.config import Qwen2VLConfig, parse_config, parse_pixel_config
 from vl_engine.protocol.request import Media, Prompt, Span
@@ -44,9 +44,9 @@ class Qwen2VL(QwenFamily):
         return Qwen2VisionEncoder(context, self.config)
 
     def build_decoder(self, context: "LayerContext") -> "Decoder":
-        from vl_engine.models.qwen.decoder import QwenDecoder
+        from vl_engine.models.decoder import DenseDecoder
 
-        return QwenDecoder(context, self.config)
+        return DenseDecoder(context, self.config)
 
     def _span_positions(self, span: Span) -> np.ndarray:
         block, rate = grid_positions(span), self.config.tokens_per_second

@@ -7,8 +7,9 @@ from vl_engine.layers.forward_batch import VisionBatch
 from vl_engine.layers.mlp import MLP, GatedMLP, in_row_chunks
 from vl_engine.layers.module import LayerContext
 from vl_engine.models.config import ModelConfig, VisionConfig
-from vl_engine.models.qwen.vision import CHUNK_TOKENS, PatchEmbedding, QwenVisionEncoder, VisionBlock, vision_norm
-from vl_engine.protocol.request import PATCHES_PER_TOKEN
+from vl_engine.models.qwen.config import PATCHES_PER_TOKEN
+from vl_engine.models.qwen.vision import PatchEmbedding, QwenVisionEncoder, qwen_block
+from vl_engine.models.vit import vision_norm
 
 
 class Qwen2VisionEncoder(QwenVisionEncoder):
@@ -18,7 +19,7 @@ class Qwen2VisionEncoder(QwenVisionEncoder):
         super().__init__(context, model)
         config = model.vision
         self.patch_embed = PatchEmbedding(config, bias=False)
-        self.blocks = [VisionBlock(context, index, config, _mlp) for index in range(config.depth)]
+        self.blocks = [qwen_block(context, index, config, _mlp) for index in range(config.depth)]
         self.merger_norm = vision_norm("visual.merger.ln_q", config)
         merged = config.width * PATCHES_PER_TOKEN
         self.merger = MLP(
@@ -29,7 +30,7 @@ class Qwen2VisionEncoder(QwenVisionEncoder):
     def merge(self, batch: VisionBatch) -> tuple[Tensor, ...]:
         batch.x, batch.residual = self.merger_norm(batch.x, batch.residual)[0], None
         batch.x = batch.x.view(len(batch.x) // PATCHES_PER_TOKEN, -1)
-        batch.x = in_row_chunks(self.merger, batch.x, CHUNK_TOKENS)
+        batch.x = in_row_chunks(self.merger, batch.x, self._chunk_tokens)
         return (batch.x.index_select(0, batch.reading_order),)
 
 

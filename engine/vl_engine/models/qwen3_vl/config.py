@@ -7,11 +7,10 @@ from functools import partial
 from typing import Any
 
 from vl_engine.errors import StartupError
-from vl_engine.models.config import ClipLimits, ModelConfig, PixelConfig, VisionConfig, require
-from vl_engine.models.qwen.config import channel_values, pixel_bounds, require_patches, text_config
+from vl_engine.models.config import ClipLimits, ModelConfig, PixelConfig, VisionConfig, channel_values, require
+from vl_engine.models.qwen.config import MERGE_SIZE, TEMPORAL_PATCH_SIZE, pixel_bounds, require_patches, text_config
 from vl_engine.models.qwen3_vl.video import resize_frames
 from vl_engine.models.rope import parse_yarn
-from vl_engine.protocol.request import MERGE_SIZE
 
 _PATCH_SIZE = 16
 _TOKEN_SIDE = _PATCH_SIZE * MERGE_SIZE
@@ -27,6 +26,7 @@ class Qwen3VisionConfig(VisionConfig):
 @dataclass(frozen=True, kw_only=True)
 class Qwen3VLConfig(ModelConfig):
     vision: Qwen3VisionConfig
+    video_token_id: int
     vision_start_token_id: int
     vision_end_token_id: int
 
@@ -105,6 +105,8 @@ def _parse_vision(raw: Mapping[str, Any]) -> Qwen3VisionConfig:
         )
     return Qwen3VisionConfig(
         patch_size=_PATCH_SIZE,
+        merge_size=MERGE_SIZE,
+        temporal_patch_size=TEMPORAL_PATCH_SIZE,
         depth=depth,
         width=raw.get("hidden_size", 1152),
         heads=raw.get("num_heads", 16),

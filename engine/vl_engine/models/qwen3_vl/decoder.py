@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from vl_engine.layers.forward_batch import ForwardBatch
-from vl_engine.models.qwen.decoder import QwenDecoder
+from vl_engine.models.decoder import DenseDecoder
 
 
-class DeepStackDecoder(QwenDecoder):
+class DeepStackDecoder(DenseDecoder):
     def after_layer(self, index: int, x: Tensor, batch: ForwardBatch) -> Tensor:
         """Adds output `index + 1` at the tokens of images and videos. `x` has been summed over the ranks already."""
         if batch.media is None or index + 1 >= self._config.vision.outputs:

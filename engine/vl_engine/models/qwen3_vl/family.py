@@ -7,8 +7,8 @@ import numpy as np
 
 from vl_engine.models.config import PixelConfig
 from vl_engine.models.family import TextCodec
+from vl_engine.models.placeholders import place_spans
 from vl_engine.models.qwen.family import QwenFamily
-from vl_engine.models.qwen.placeholders import place_spans
 from vl_engine.models.qwen.positions import prompt_positions
 from vl_engine.models.qwen3_vl.config import Qwen3VLConfig, parse_config, parse_pixel_config
 from vl_engine.models.qwen3_vl.video import append_text, pair_spans, timestamps

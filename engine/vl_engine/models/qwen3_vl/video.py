@@ -1,8 +1,9 @@
 """A video in a prompt: the size of its frames, and the timestamp that stands before each pair of them."""
 
 from vl_engine.models.family import TextCodec
+from vl_engine.models.qwen.config import TEMPORAL_PATCH_SIZE
 from vl_engine.models.qwen.resize import smart_resize
-from vl_engine.protocol.request import TEMPORAL_PATCH_SIZE, Media, Span
+from vl_engine.protocol.request import Media, Span
 
 
 def resize_frames(

@@ -13,18 +13,11 @@ from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.norm import LayerNorm
 from vl_engine.layers.tensors import TensorSpec, TensorSpecs
 from vl_engine.models.config import VisionConfig
+from vl_engine.models.qwen.config import MERGE_SIZE, PATCHES_PER_TOKEN
 from vl_engine.models.qwen.frame_layouts import FrameLayout
-from vl_engine.models.qwen.patches import Normaliser
-from vl_engine.models.qwen.vision import (
-    CHUNK_PATCHES,
-    CHUNK_TOKENS,
-    NORM_EPS,
-    PatchEmbedding,
-    QwenVisionEncoder,
-    VisionBlock,
-)
+from vl_engine.models.qwen.vision import PatchEmbedding, QwenVisionEncoder, qwen_block
 from vl_engine.models.qwen3_vl.config import Qwen3VisionConfig, Qwen3VLConfig
-from vl_engine.protocol.request import MERGE_SIZE, PATCHES_PER_TOKEN
+from vl_engine.models.vit import CHUNK_PATCHES, Normaliser
 
 
 class PositionEmbedding(Module):
@@ -73,7 +66,7 @@ class Merger(Module):
 
     def __init__(self, context: LayerContext, name: str, config: Qwen3VLConfig, norm_width: int) -> None:
         merged, self._norm_width = config.vision.width * PATCHES_PER_TOKEN, norm_width
-        self.norm = LayerNorm(f"{name}.norm", norm_width, NORM_EPS)
+        self.norm = LayerNorm(f"{name}.norm", norm_width, config.vision.norm_eps)
         self.mlp = MLP(context, (f"{name}.linear_fc1", f"{name}.linear_fc2"), (merged, merged, config.width), F.gelu)
         self.peak_values = merged + self.mlp.peak_values  # alive at once for each token, besides the input
 
@@ -81,7 +74,9 @@ class Merger(Module):
         def merge(tokens: Tensor) -> Tensor:
             return self.mlp(self.norm(tokens.view(-1, self._norm_width), None)[0].view(tokens.shape))
 
-        return in_row_chunks(merge, patches.view(len(patches) // PATCHES_PER_TOKEN, -1), CHUNK_TOKENS)
+        return in_row_chunks(
+            merge, patches.view(len(patches) // PATCHES_PER_TOKEN, -1), CHUNK_PATCHES // PATCHES_PER_TOKEN
+        )
 
 
 class Mergers(Module):
@@ -106,7 +101,7 @@ class Qwen3VisionEncoder(QwenVisionEncoder):
         config = model.vision
         self.patch_embed = PatchEmbedding(config, bias=True)
         self.pos_embed = PositionEmbedding(config)
-        self.blocks = [VisionBlock(context, index, config, _mlp) for index in range(config.depth)]
+        self.blocks = [qwen_block(context, index, config, _mlp) for index in range(config.depth)]
         self.merger = Mergers(context, model)
         self._deepstack_blocks = config.deepstack_blocks
         self._merger_peak_values = self.merger.final.peak_values

@@ -43,8 +43,8 @@ def test_pixels_equal_those_of_transformers_bit_for_bit(format, size, max_pixels
         Image.open(io.BytesIO(data)), size=bounds, do_rescale=False, do_normalize=False, return_tensors="pt"
     )
     found = pickle.loads(pickle.dumps(media(image_part(data, max_pixels=max_pixels))))
-    _, h, w = found.grid
-    assert list(found.grid) == reference["image_grid_thw"][0].tolist()
+    h, w = found.grid.h, found.grid.w
+    assert list(found.grid[:3]) == reference["image_grid_thw"][0].tolist()
     patches = reference["pixel_values"].view(h // 2, w // 2, 2, 2, 3, 2, 14, 14)[:, :, :, :, :, 0]
     expected = patches.permute(4, 0, 2, 5, 1, 3, 6).reshape(1, 3, 14 * h, 14 * w)
     assert torch.equal(found.source.load(), expected.to(torch.uint8))
@@ -145,7 +145,7 @@ def test_a_48_megapixel_photo_taken_sideways():
 def test_building_a_prompt_decodes_no_pixel(format, monkeypatch):
     data = saved(quadrants(), format)
     monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", lambda self: pytest.fail("decoded"))
-    assert media(image_part(data)).grid == (1, 4, 8)
+    assert media(image_part(data)).grid[:3] == (1, 4, 8)
 
 
 @pytest.mark.parametrize("chunk", [7, 2**20])

@@ -117,8 +117,8 @@ def test_listed_frames_are_sampled_as_by_transformers_if_that_is_asked_for():
 
 def test_frames_that_were_resized_already_keep_their_size():
     frames = np.zeros((2, 840, 1120, 3), np.uint8)
-    assert media({"video": frames}).grid == (1, 48, 64)
-    assert media({"video": frames}, mm_processor_kwargs={"do_resize": False}).grid == (1, 60, 80)
+    assert media({"video": frames}).grid[:3] == (1, 48, 64)
+    assert media({"video": frames}, mm_processor_kwargs={"do_resize": False}).grid[:3] == (1, 60, 80)
 
 
 @pytest.mark.parametrize("form", ["file", "16 bits", "object", "frame", "gif"])
@@ -160,7 +160,7 @@ def test_too_many_frames_in_a_data_url_are_refused():
 
 def test_the_server_takes_the_same_options_as_a_request():
     using = builder(mm_processor_kwargs='{"size": {"longest_edge": 784}, "max_frames": 4, "do_sample_frames": true}')
-    assert media(video_part(clip()), using).grid == (2, 2, 2)
+    assert media(video_part(clip()), using).grid[:3] == (2, 2, 2)
     with pytest.raises(StartupError, match="fps or nframes"):
         builder(mm_processor_kwargs={"fps": 1, "nframes": 4})
 

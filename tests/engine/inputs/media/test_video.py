@@ -143,9 +143,9 @@ def test_frame_counts_and_their_true_spacing(server, options, frames):
 
 def test_frames_are_scaled_to_fit_the_context_unless_a_size_is_asked_for():
     data = encoded(numbered_frames(8, 1280, 720), rate=2, preset="ultrafast")
-    assert media(video_part(data)).grid == (4, 40, 72)  # at most 768 tokens a pair
-    assert media(video_part(data, max_pixels=10**6)).grid == (4, 52, 92)
-    assert media(video_part(data, total_pixels=400 * 784)).grid == (4, 14, 26)
+    assert media(video_part(data)).grid[:3] == (4, 40, 72)  # at most 768 tokens a pair
+    assert media(video_part(data, max_pixels=10**6)).grid[:3] == (4, 52, 92)
+    assert media(video_part(data, total_pixels=400 * 784)).grid[:3] == (4, 14, 26)
     short = builder(max_model_len=1000)
     assert 600 < len(chat(user(video_part(data), video_part(data)), short).token_ids) < 1000
     with refused("Lower max_pixels or fps"):
@@ -201,7 +201,7 @@ def test_a_gif_may_lack_its_trailer_or_be_padded_but_not_end_within_a_frame():
     data = gif(numbered_frames(4), 500)
     assert frame_numbers(media(video_part(data[:-1])).source.load()) == [0, 1, 2, 3]
     arguments = (
-        MediaOptions(resize_rule=None, max_frame_pixels=768 * 784, cap=10**6, min_pixels=784),
+        MediaOptions(resize_rule=None, temporal_patch_size=2, max_frame_pixels=768 * 784, cap=10**6, min_pixels=784),
         InputSettings(),
         "video",
     )

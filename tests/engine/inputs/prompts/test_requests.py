@@ -24,7 +24,7 @@ def test_a_raw_prompt_is_expanded_as_by_transformers_and_may_come_expanded():
     for prompt in (text, opened()[1].encode(text), expected):
         built = completion(prompt, multi_modal_data={"image": images, "video": frames})
         assert built.token_ids == expected
-        assert [span.media.grid for span in built.spans] == [(1, 6, 8), (1, 6, 8), (1, 4, 4)]
+        assert [span.media.grid[:3] for span in built.spans] == [(1, 6, 8), (1, 6, 8), (1, 4, 4)]
 
 
 def test_videos_come_in_the_forms_that_vllm_and_qwen_vl_utils_use():

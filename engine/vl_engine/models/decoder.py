@@ -1,4 +1,4 @@
-"""The language model: Qwen2 or Qwen3, with M-RoPE."""
+"""The language model that the families share: Llama, or Qwen2 with its QKV bias, or Qwen3 with its QK norm."""
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from vl_engine.models.config import ModelConfig
 from vl_engine.models.interfaces import Decoder
 
 
-class QwenAttention(Module):
+class SelfAttention(Module):
     def __init__(self, context: LayerContext, name: str, config: ModelConfig, index: int) -> None:
         head_dim = self._head_dim = config.head_dim
         q_size, q_shard = config.heads * head_dim, context.tp.share(config.heads, head_dim)
@@ -36,11 +36,11 @@ class QwenAttention(Module):
         self.attention.fit_key_ranges(keys.unflatten(1, (-1, self._head_dim)), rope)
 
 
-class QwenDecoderLayer(Module):
+class DecoderLayer(Module):
     def __init__(self, context: LayerContext, index: int, config: ModelConfig) -> None:
         name, self._is_last = f"model.layers.{index}", index == config.layers - 1
         self.input_layernorm = RMSNorm(f"{name}.input_layernorm", config.width, config.norm_eps)
-        self.self_attn = QwenAttention(context, f"{name}.self_attn", config, index)
+        self.self_attn = SelfAttention(context, f"{name}.self_attn", config, index)
         self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", config.width, config.norm_eps)
         self.mlp = GatedMLP(context, f"{name}.mlp", config.width, config.mlp_width, bias=False)
 
@@ -53,8 +53,8 @@ class QwenDecoderLayer(Module):
         return self.mlp(x, batch.logits_adapters if self._is_last else batch.adapters), residual
 
 
-class QwenDecoder(Decoder):
-    layers: list[QwenDecoderLayer]
+class DenseDecoder(Decoder):
+    layers: list[DecoderLayer]
 
     def __init__(self, context: LayerContext, config: ModelConfig) -> None:
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens", config.vocab_size, config.width)
@@ -62,7 +62,7 @@ class QwenDecoder(Decoder):
         scaling = (yarn.multipliers(len(axes)), yarn.attention_factor) if yarn else ()
         self.rotary_emb = MRotaryEmbedding(config.rope_theta, axes, *scaling)
         self.lm_head = ParallelLMHead(context, "lm_head", self.embed_tokens, config.tied_embeddings)
-        self.layers = [QwenDecoderLayer(context, index, config) for index in range(config.layers)]
+        self.layers = [DecoderLayer(context, index, config) for index in range(config.layers)]
         self.norm = RMSNorm("model.norm", config.width, config.norm_eps)
         kv_heads = len(context.tp.share(config.kv_heads))
         self.kv_cache_spec = KVCacheSpec(config.layers, kv_heads, config.head_dim, config.int8_kv_cache)

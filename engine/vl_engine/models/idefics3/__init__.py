@@ -1,0 +1,1 @@
+"""Idefics3: SmolVLM, Granite-Docling and their fine-tunes."""

@@ -73,7 +73,7 @@ class LLM:
 
     def __init__(self, model: str, **settings: Any) -> None:
         self.settings = engine_settings({"model": model, **settings})
-        engine = self._engine = EngineClient(self.settings)
+        engine = self._engine = EngineClient(self.settings.for_single_owner())
         self._loop = BackgroundLoop()
         self._close = weakref.finalize(self, _shut_down, self._loop, engine)
         self._ids = itertools.count()
@@ -175,7 +175,7 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without SamplingParams uses."""
         defaults = self._frontend.builder.sampling_defaults
-        return SamplingParams(**{name: defaults.get(name, value) for name, value in NEUTRAL.items()}, max_tokens=None)
+        return SamplingParams(**{name: defaults.get(name, value) for name, value in NEUTRAL.items()})
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model, for scripts that write their own prompts."""
@@ -344,7 +344,7 @@ def _inputs(
 ) -> Iterator[_Input]:
     """Pairs each prompt with its options. The length of an iterator can be checked only as it goes."""
     count = len(given) if isinstance(given, Sized) else None
-    params = SamplingParams(max_tokens=None) if params is None else params
+    params = SamplingParams() if params is None else params
     lists: list[tuple[Sequence[Any], RequestError]] = []
     if not isinstance(params, SamplingParams):
         error = RequestError("Give one SamplingParams, or a list with one for each prompt.", "sampling_params")

@@ -1,8 +1,11 @@
 """A request's sampling options and structured-output constraint."""
 
+import copy
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Self
@@ -16,6 +19,7 @@ MAX_PATTERN_SIZE, MAX_LOOP_TOKENS = 4096, 32768  # they bound the time for which
 
 # The defaults where neither the request nor the checkpoint gives a value.
 NEUTRAL: dict[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_GREEDY_TOP_P = 0.01  # a default of at most this is meant to leave one token; Qwen's checkpoints have 0.001
 
 # Inclusive bounds. Those of the penalty and the temperature keep float32 logits finite.
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -99,6 +103,32 @@ class RepetitionDetectionParams:
         return cls(**{name: item for name, item in value.items() if item is not None})
 
 
+class PackedBias(Mapping[int, float]):
+    """A `logit_bias` in two arrays, which take a tenth of a dict's memory and are pickled as plain bytes."""
+
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        self._ids = array("i", sorted(bias))
+        self._amounts = array("d", map(bias.__getitem__, self._ids))
+
+    def __getitem__(self, token_id: int) -> float:
+        index = bisect_left(self._ids, token_id)
+        if index == len(self._ids) or self._ids[index] != token_id:
+            raise KeyError(token_id)
+        return self._amounts[index]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._ids)
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __repr__(self) -> str:
+        return f"PackedBias({self._ids}, {self._amounts})"
+
+    def values(self) -> Sequence[float]:  # type: ignore[override]
+        return self._amounts
+
+
 @dataclass(kw_only=True)
 class SamplingParams:
     """Sampling options, with vLLM's names. The first five default to the checkpoint's generation_config.json."""
@@ -113,7 +143,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     n: int = 1
     seed: int | None = None
-    max_tokens: int | None = 16  # None runs to the end of the context
+    max_tokens: int | None = None  # None runs to the end of the context
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
@@ -145,7 +175,7 @@ class SamplingParams:
             self.guided_decoding = None
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is not None or (getattr(SamplingParams, name) is not None and name != "max_tokens"):
+            if value is not None or getattr(SamplingParams, name) is not None:
                 _check_range(name, value, kind, low, high)
         if self.best_of is not None and self.best_of not in range(1, self.n + 1):
             raise RequestError("best_of above n is not supported. Raise n, and choose by logprobs.", "best_of")
@@ -172,14 +202,33 @@ class SamplingParams:
         return (self.stop,) if isinstance(self.stop, str) and self.stop else tuple(self.stop or ())
 
 
+def greedy_as_temperature(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrites defaults that choose greedy decoding by `top_k` or `top_p`, and would undo a request's temperature."""
+    is_greedy = {"top_k": defaults.get("top_k") == 1, "top_p": defaults.get("top_p", 1) <= _GREEDY_TOP_P}
+    cutoffs = {name: NEUTRAL[name] for name in is_greedy if is_greedy[name]}
+    return {**defaults, **cutoffs, "temperature": 0.0} if cutoffs else dict(defaults)
+
+
 def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int, room: int) -> SamplingParams:
-    """A checked copy in which the five defaults and `max_tokens` are set. `room` is the context left for the answer."""
+    """A checked copy in which the five defaults and `max_tokens` are set, and the lists of token ids are packed.
+
+    `room` is the context left for the answer.
+    """
+    values = {name: defaults.get(name, value) for name, value in NEUTRAL.items() if getattr(params, name) is None}
     for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-        _check_each(name, getattr(params, name) or (), Integral, 0, vocab_size - 1, "Each token id in ")
+        if token_ids := getattr(params, name):
+            _check_each(name, token_ids, Integral, 0, vocab_size - 1, "Each token id in ")
+            values[name] = PackedBias(token_ids) if name == "logit_bias" else array("i", token_ids)
+    return fit_to_room(dataclasses.replace(params, **values), room)
+
+
+def fit_to_room(params: SamplingParams, room: int) -> SamplingParams:
+    """A copy whose `max_tokens` is set, and at most `room`. It shares the lists, and does not check them again."""
     if params.min_tokens > room:
         raise RequestError(f"min_tokens must be at most {room}, the context that the prompt leaves.", "min_tokens")
-    unset = {name: defaults.get(name, value) for name, value in NEUTRAL.items() if getattr(params, name) is None}
-    return dataclasses.replace(params, **unset, max_tokens=min(params.max_tokens or room, room))
+    fitted = copy.copy(params)
+    fitted.max_tokens = min(params.max_tokens or room, room)
+    return fitted
 
 
 def _check_bad_words(words: Sequence[str]) -> None:

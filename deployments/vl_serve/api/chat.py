@@ -17,12 +17,12 @@ from vl_serve.api.service import RequestContext, Service
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:
-    fields = ChatRequest.parse(body)
+    fields = await ChatRequest.read(body)
     model = service.model_name(fields.model)
     if fields.top_logprobs and not fields.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     field, constraint = fields.constraint() or ("tools", None)
-    params = fields.sampling_params(None, (fields.top_logprobs or 0) if fields.logprobs else None, constraint)
+    params = await fields.sampling_params(None, (fields.top_logprobs or 0) if fields.logprobs else None, constraint)
     with attribute_grammar_errors_to(field):
         read_chat = service.frontend.builder.read_chat
         conversation = await asyncio.to_thread(read_chat, fields.messages, **fields.chat_arguments())

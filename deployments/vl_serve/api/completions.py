@@ -21,7 +21,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:
-    fields = CompletionRequest.parse(body)
+    fields = await CompletionRequest.read(body)
     model = service.model_name(fields.model)
     if not fields.prompt:
         raise RequestError("prompt must not be empty.", "prompt")
@@ -30,14 +30,14 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
     if only_prompt:
         fields.max_tokens = 1
     field, constraint = fields.constraint() or ("", None)
-    params = fields.sampling_params(_DEFAULT_MAX_TOKENS, fields.logprobs, constraint)
+    params = await fields.sampling_params(_DEFAULT_MAX_TOKENS, fields.logprobs, constraint)
     if fields.echo and fields.logprobs is not None:
         params.prompt_logprobs = max(fields.logprobs, fields.prompt_logprobs or 0)
     service.frontend.builder.check_limits(params)  # an `n` that is too large by itself is named as such
     if len(fields.prompts) * params.n > (limit := service.settings.service.max_prompts):
         raise RequestError(f"The number of prompts times n must be at most max_prompts ({limit}).", "prompt")
     with attribute_grammar_errors_to(field):
-        inputs = [RawPrompt(prompt, cache_salt=fields.cache_salt) for prompt in fields.prompts]
+        inputs = [RawPrompt(prompt, cache_salt=fields.salt) for prompt in fields.prompts]
         generation = await service.prepare(context, inputs, params)
     fields.check_reasoning(generation.requests)
     kept = [request.prompt.token_ids for request in generation.requests] if params.truncate_prompt_tokens else None

@@ -1,21 +1,37 @@
 """The fields that each endpoint takes. `vl_engine` checks their ranges, and reads messages and tools, for every API."""
 
+import asyncio
 import contextlib
 import dataclasses
+import json
+import secrets
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+)
 from pydantic import model_validator as validator
 
 from vl_engine.config.declaration import suggestion
 from vl_engine.errors import RequestError
+from vl_engine.inputs.prompts.unread import advice_for
 from vl_engine.protocol.request import Request
 from vl_engine.sampling_params import MAX_LOGPROBS, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from vl_serve.api import unknown_fields
 from vl_serve.api.body import field_name
 
 _MOST_BIASES = 2**18  # more than a vocabulary has tokens
+_MOST_INDICES = 2**14  # more than a context has room for images
+_INLINE_ITEMS = 1024  # a shorter list takes less time to read than to hand to a thread
 
 # The models know no levels of effort, so each stands for a thinking budget. -1 sets no limit.
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -28,7 +44,7 @@ def _integral(value: Any) -> Any:
 
 
 def _few_biases(value: Any) -> Any:
-    """Counted before any is read, since that happens on the event loop."""
+    """Counted before any is read, since pydantic holds the GIL while it reads them."""
     if isinstance(value, dict) and len(value) > _MOST_BIASES:
         raise ValueError(f"may hold at most {_MOST_BIASES} tokens")
     return value
@@ -36,6 +52,13 @@ def _few_biases(value: Any) -> Any:
 
 def _as_loop_rule(value: Any) -> Any:
     return dataclasses.asdict(RepetitionDetectionParams.of(value)) if isinstance(value, bool) else value
+
+
+def _has_long_list(fields: Mapping[str, Any]) -> bool:
+    """A list of lists, such as prompts of token ids, counts as long."""
+    lists = [value for value in fields.values() if isinstance(value, list | dict)]
+    nested = [value for value in lists if isinstance(value, list) and value and isinstance(value[0], list)]
+    return len(fields) + sum(map(len, lists)) > _INLINE_ITEMS or bool(nested)
 
 
 def only(*harmless: Any, problem: str = "is not supported; leave it out") -> tuple[AfterValidator, WithJsonSchema]:
@@ -61,6 +84,7 @@ Empty = Annotated[Any, *only([])]
 One = Annotated[Any, *only(1)]
 _NO_EFFECT = "Accepted, and without effect on the answer."
 Ignored = Annotated[Any, Field(description=_NO_EFFECT)]
+EndUser = Annotated[Any, Field(description="End users share only the cached system prompt and tools.")]
 
 
 class RequestFields(BaseModel):
@@ -73,13 +97,14 @@ class RequestFields(BaseModel):
         if not isinstance(values, dict):
             return values
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        if unknown := [key for key, value in values.items() if key not in known and value is not None]:
+        if unknown := {key: value for key, value in values.items() if key not in known and value is not None}:
             cls._check_unknown(unknown, known)
         return {key: value for key, value in values.items() if value is not None}
 
     @classmethod
-    def _check_unknown(cls, names: list[str], known: Set[str]) -> None:
-        raise _UnknownFieldError(names[0], suggestion(names[0][:80], known))
+    def _check_unknown(cls, unknown: Mapping[str, Any], known: Set[str]) -> None:
+        name = next(iter(unknown))
+        raise _UnknownFieldError(name, suggestion(name[:80], known))
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -146,6 +171,11 @@ class ResponseFormat(RequestFields):
     regex_schema: str | None = Field(default=None, description="LMDeploy's way to give a regex.")
 
     def constraint(self) -> StructuredOutputsParams | None:
+        given = {"json_schema": self.json_schema and self.json_schema.schema_, "regex_schema": self.regex_schema}
+        for kind, value in given.items():
+            if value and self.type != kind:
+                message = f"response_format has a {kind}, so its type must be {kind}."
+                raise RequestError(message, "response_format.type")
         if self.type == "regex_schema":
             if self.regex_schema is None:
                 raise RequestError("response_format.regex_schema is required.", "response_format.regex_schema")
@@ -194,7 +224,7 @@ class Prediction(RequestFields):
 
 
 class ModelRequest(RequestFields):
-    """A whole body. A field that is not listed is ignored, unless it looks like a mistake for one that is."""
+    """A whole body. A field that is not listed is ignored, unless it holds content or looks like a mistake."""
 
     model_config = ConfigDict(extra="allow")
     FOREIGN_OPTIONS: ClassVar[Mapping[str, str]] = {}
@@ -206,7 +236,8 @@ class ModelRequest(RequestFields):
         return list(self.model_extra or ())
 
     @classmethod
-    def _check_unknown(cls, names: list[str], known: Set[str]) -> None:
+    def _check_unknown(cls, unknown: Mapping[str, Any], known: Set[str]) -> None:
+        names = list(unknown)
         if len(names) > (most := unknown_fields.MOST_IGNORED):
             raise _UnknownFieldError(names[most], f"At most {most} unknown fields are ignored.")
         effective = known - {name for name, field in cls.model_fields.items() if field.description == _NO_EFFECT}
@@ -215,6 +246,8 @@ class ModelRequest(RequestFields):
                 raise _UnknownFieldError(name, f"Use {cls.FOREIGN_OPTIONS[name]}.")
             if intended := unknown_fields.intended_field(name, effective):
                 raise _UnknownFieldError(name, f"Did you mean {intended!r}?")
+            if advice := advice_for(name, unknown[name]):
+                raise _UnknownFieldError(name, advice)
         unknown_fields.log_once(names)
 
 
@@ -227,6 +260,8 @@ class GenerationRequest(ModelRequest):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
     cache_salt: str | None = None
+    user: EndUser = None
+    safety_identifier: EndUser = None
     priority: Annotated[int, Field(ge=-(2**53), le=2**53), BeforeValidator(_integral)] | None = None
 
     n: Integer | None = None
@@ -266,11 +301,9 @@ class GenerationRequest(ModelRequest):
     guided_choice: Strings | None = None
     guided_grammar: str | None = None
 
-    user: Ignored = None
     metadata: Ignored = None
     store: Ignored = None
     service_tier: Ignored = None
-    safety_identifier: Ignored = None
     prompt_cache_key: Ignored = None
     prompt_cache_options: Ignored = None
     prompt_cache_retention: Ignored = None
@@ -295,6 +328,17 @@ class GenerationRequest(ModelRequest):
     ec_transfer_params: Absent = None
     vllm_xargs: Annotated[Any, *only({})] = None
     do_preprocess: Annotated[Any, *only(True)] = None
+
+    @classmethod
+    async def read(cls, values: Mapping[str, Any]) -> Self:
+        """`parse`, off the event loop if that takes time."""
+        return await asyncio.to_thread(cls.parse, values) if _has_long_list(values) else cls.parse(values)
+
+    @property
+    def end_user(self) -> str:
+        """Empty if the request names none. Front ends send numbers and objects as well as strings."""
+        names = [name for name in (self.user, self.safety_identifier) if name not in (None, "")]
+        return ",".join(dict.fromkeys(json.dumps(name, sort_keys=True) for name in names))
 
     def _effort(self) -> tuple[str, Effort | None]:
         """The reasoning that is asked for, with the name of the field that asks."""
@@ -322,13 +366,16 @@ class GenerationRequest(ModelRequest):
             raise RequestError(f"Set only one of {found[0][0]} and {found[1][0]}.", found[1][0])
         return found[0] if found else None
 
-    def sampling_params(
+    async def sampling_params(
         self, default_max_tokens: int | None, logprobs: int | None, constraint: StructuredOutputsParams | None
     ) -> SamplingParams:
-        values = self._sampling_values()
-        values.setdefault("max_tokens", default_max_tokens)
-        values.update(logprobs=logprobs, structured_outputs=constraint)
-        return SamplingParams(**values)
+        def make() -> SamplingParams:
+            values = self._sampling_values()
+            values.setdefault("max_tokens", default_max_tokens)
+            values.update(logprobs=logprobs, structured_outputs=constraint)
+            return SamplingParams(**values)
+
+        return await asyncio.to_thread(make) if _has_long_list(vars(self)) else make()
 
     def _sampling_values(self) -> dict[str, Any]:
         given = self.model_fields_set.difference(self.ignored_fields)
@@ -394,7 +441,7 @@ class ConversationRequest(GenerationRequest, TemplateOptions):
     tool_choice: Literal["none", "auto", "required"] | Object | None = None
     parallel_tool_calls: bool | None = None
     return_regions: bool | None = None
-    regions_media_index: int | Annotated[list[int], Field(fail_fast=True)] | None = None
+    regions_media_index: int | Annotated[list[int], Field(fail_fast=True, max_length=_MOST_INDICES)] | None = None
 
     @property
     def with_regions(self) -> bool:
@@ -402,7 +449,7 @@ class ConversationRequest(GenerationRequest, TemplateOptions):
 
     def chat_arguments(self) -> dict[str, Any]:
         """The keywords of `PromptBuilder.read_chat`."""
-        names = ("tool_choice", "parallel_tool_calls", "cache_salt", "regions_media_index")
+        names = ("tool_choice", "parallel_tool_calls", "cache_salt", "end_user", "regions_media_index")
         return {name: getattr(self, name) for name in names} | self.template_arguments()
 
 
@@ -432,6 +479,11 @@ class CompletionRequest(GenerationRequest):
     suffix: Annotated[Any, *only("")] = None
 
     @property
+    def salt(self) -> str | None:
+        """A raw prompt has no system prompt that could be told apart, so an end user shares none of it."""
+        return json.dumps([self.cache_salt, self.end_user]) if self.end_user else self.cache_salt
+
+    @property
     def prompts(self) -> list[Any]:
         """Each prompt, as text or as token ids."""
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
@@ -444,9 +496,20 @@ class TokenizeRequest(ModelRequest, TemplateOptions):
     add_special_tokens: Ignored = None
     return_token_strs: bool | None = None
 
+    @field_validator("prompt")
+    @classmethod
+    def _has_no_tools(cls, prompt: str, info: ValidationInfo) -> str:
+        if info.data.get("tools"):
+            raise ValueError("has no place for tools; send messages")
+        return prompt
+
+    def template_arguments(self) -> dict[str, Any]:
+        """With a salt of its own, so that the speed of counting tells nothing of the files that others have sent."""
+        return super().template_arguments() | {"cache_salt": secrets.token_hex(16)}
+
 
 class PreviewRequest(ModelRequest):
-    file: str = Field(description="An image, a PDF or a TIFF, as a data URL.")
+    file: str = Field(description="An image, a PDF, a TIFF or a video, as a data URL.")
     page: Integer = Field(1, ge=1)
 
 

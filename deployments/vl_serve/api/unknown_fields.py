@@ -19,16 +19,19 @@ FOREIGN_OPTIONS = {
     **dict.fromkeys(("max_output_tokens", "max_new_tokens", "max_length", "num_predict", "n_predict"), "max_tokens"),
     **dict.fromkeys(("stop_sequences", "stop_words"), "stop"),
     **dict.fromkeys(("temp", "do_sample"), "temperature"),
-    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag"), "structured_outputs"),
+    **dict.fromkeys(("grammar", "json_schema", "regex", "ebnf", "structural_tag", "format"), "structured_outputs"),
     **dict.fromkeys(("guided_decoding", "guided_whitespace_pattern"), "structured_outputs"),
     **dict.fromkeys(("num_beams", "num_return_sequences"), "n"),
     **dict.fromkeys(("system", "system_prompt", "instructions"), "a message with the role system"),
     **dict.fromkeys(("images", "image_url", "image_data", "multi_modal_data"), "an image in a message's content"),
-    **dict.fromkeys(("extra_body", "sampling_params", "generation_config"), "its fields at the top level"),
+    **dict.fromkeys(
+        ("extra_body", "sampling_params", "generation_config", "options", "parameters"), "its fields at the top level"
+    ),
     **dict.fromkeys(("min_pixels", "max_pixels", "fps"), "mm_processor_kwargs"),
     **dict.fromkeys(("input_ids", "prompt_token_ids"), "token ids as the prompt of /v1/completions"),
     **dict.fromkeys(("messages", "tools", "logprobs", "top_logprobs"), "/v1/chat/completions"),
     **dict.fromkeys(("repeat_penalty", "no_repeat_ngram_size"), "repetition_penalty"),
+    "think": "enable_thinking",
     "random_seed": "seed",
     "bad_words_ids": "bad_words",
 }

@@ -13,6 +13,7 @@ from vl_engine.frontend.events import OutputEvent, PrefillInfo, TokenUsage
 from vl_engine.frontend.output_processor import OutputCollector, OutputProcessor
 from vl_engine.frontend.reasoning import opens_reasoning, spells_out_reasoning
 from vl_engine.frontend.regions import find_regions, region_media
+from vl_engine.frontend.request_budget import RequestBudget
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
 from vl_engine.inputs.prompts.raw import RawPrompt
@@ -37,7 +38,7 @@ _CHARACTERS_A_TOKEN = 8  # more than any ordinary text has
 class Frontend:
     """Prepares generations. Its `builder` reads a caller's messages or prompt into the inputs that `prepare` takes.
 
-    `trusted` lets a prompt name any file or address.
+    `trusted` lets a prompt name any file or address, and lifts the limits on a request's answers together.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class Frontend:
     ) -> None:
         self.builder = PromptBuilder(settings, checkpoint, tokenizer, trusted=trusted)
         self._family, self._tokenizer = checkpoint.family, tokenizer
+        self._limits = None if trusted else settings
         self._repetition_detection = settings.repetition_detection
         self._enable_reasoning = settings.enable_reasoning
 
@@ -67,24 +69,29 @@ class Frontend:
         """
         sources: Sequence[Conversation | RawPrompt] = [inputs] if isinstance(inputs, Conversation) else inputs
         tools = inputs.tools if isinstance(inputs, Conversation) else ToolSet()
+        self.builder.check_limits(params)  # first, so that what is too large by itself is named as such
+        budget = RequestBudget(self._limits, params, len(sources))
         # Before the first await, so that a seeded engine's answers follow the order of the calls, not of the downloads.
         choices = [self.builder.draw_choices(params) for _ in sources]
         spelled_out = spells_out_reasoning(params.structured_outputs)
         params = await self.builder.check(self._with_defaults(params, inputs), tools)
         prediction_ids: tuple[int, ...] = ()
         if params.prediction:
-            prediction_ids = await asyncio.to_thread(self._prediction_ids, params.prediction)
+            prediction_ids = await asyncio.to_thread(self._prediction_ids, params.prediction, budget)
             params = dataclasses.replace(params, prediction=None)
 
         truncation = Truncation.of(params, self.builder.max_model_len)
+        prompts = []
         with while_building or nullcontext():
-            prompts = [await self.builder.build(source, tenant, truncation, adapter) for source in sources]
+            for source in sources:
+                prompts.append(await self.builder.build(source, tenant, truncation, adapter))
+                budget.add_prompt(prompts[-1])
         has_lists = params.logit_bias or params.stop_token_ids or params.allowed_token_ids or params.bad_words
+        make = partial(self.builder.requests, id, prompts, params, choices)
+        made = await asyncio.to_thread(make) if has_lists else make()  # it reads every item of those
         requests, processors = [], []
-        for position, prompt in enumerate(prompts):
-            request_id = id if len(sources) == 1 else f"{id}-{position}"
-            make = partial(self.builder.request, request_id, prompt, params, choices[position])
-            request = await asyncio.to_thread(make) if has_lists else make()  # it reads every item of those
+        for position, request in enumerate(budget.fit_answers(made)):
+            prompt = request.prompt
             reasoning = self._reasons(prompt, params, spelled_out)
             splits = reasoning and isinstance(inputs, Conversation)  # a raw prompt's text is simply continued
             request = dataclasses.replace(request, scheduling=scheduling, prediction_ids=prediction_ids)
@@ -115,9 +122,9 @@ class Frontend:
             raise RequestError(message, "structured_outputs")
         return opens and not spelled_out
 
-    def _prediction_ids(self, text: str) -> tuple[int, ...]:
+    def _prediction_ids(self, text: str, budget: RequestBudget) -> tuple[int, ...]:
         """A prediction is only a hint, so what no answer could reach is cut off and not refused."""
-        most = self.builder.max_model_len
+        most = budget.prediction_tokens(self.builder.max_model_len)
         return tuple(self._tokenizer.encode(as_text(text[: _CHARACTERS_A_TOKEN * most], "prediction"))[:most])
 
     def _regions(self, prompt: Prompt, indices: list[int], token_ids: list[int]) -> list[Region]:

@@ -5,6 +5,7 @@ import struct
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import attrgetter
 
 from vl_engine.protocol.request import Prompt, Span
@@ -34,9 +35,16 @@ def page_hash(parent: bytes, token_ids: Sequence[int], page: int, spans: Sequenc
 
 
 def page_hashes(prompt: Prompt) -> list[bytes]:
-    """The hash of each full page of a prompt."""
+    """The hash of each full page of a prompt. Those within its `shared_tokens` are the same for every end user."""
+    pages = len(prompt.token_ids) // PAGE_SIZE
+    # The last is never shared, because the hashes of the answer's pages go on from it.
+    shared = _chain(replace(prompt, salt=prompt.shared_salt), min(prompt.shared_tokens // PAGE_SIZE, pages - 1))
+    return shared + _chain(prompt, pages)[len(shared) :]
+
+
+def _chain(prompt: Prompt, pages: int) -> list[bytes]:
     hashes, parent = [], root_hash(prompt.page_salt)
-    for page in range(len(prompt.token_ids) // PAGE_SIZE):
+    for page in range(pages):
         parent = page_hash(parent, prompt.token_ids, page, prompt.spans)
         hashes.append(parent)
     return hashes

@@ -47,7 +47,7 @@ def test_allowed_tokens_give_transformers_answer_and_leave_the_logprobs_the_mode
 def test_banned_sequences_give_transformers_answer(harness, oracle, monkeypatch):
     free = harness.answer(MESSAGES, greedy(8)).token_ids
     for banned in ([free[:1]], [free[1:3]], [free[:4], free[6:]]):
-        monkeypatch.setattr(harness.builder, "_bad_word_ids", lambda _, banned=banned: banned)
+        monkeypatch.setattr("vl_engine.inputs.prompts.builder._bad_word_ids", lambda *_, banned=banned: banned)
         answer = harness.answer(MESSAGES, greedy(8))
         assert free != answer.token_ids == generated(oracle, 8, bad_words_ids=banned)
 

@@ -224,7 +224,9 @@ def test_truncation_drops_the_oldest_turns_only_if_asked(scripted, demo_engine):
     assert error["param"] == "input" and "maximum context length" in error["message"]
     whole(api, truncation="auto", **body)
     prompt = demo_engine.tokenizer.decode(backend.prompt.token_ids)
-    assert [words in prompt for words in ("Be brief.", "<0>", "<59>", "The last.")] == [True, False, True, True]
+    assert [words in prompt for words in ("Be brief.", "<0>", "<59>", "The last.")] == [
+        True
+    ] * 4 and "<1>" not in prompt
     assert api.refusal({"input": "a " * 5000, "truncation": "auto"}, RESPONSES)["param"] == "input"
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+import secrets
+from collections.abc import Mapping
+from typing import Any
 
-from vl_engine.errors import PromptTooLargeError
 from vl_engine.inputs.prompts.conversation import Conversation
+from vl_engine.inputs.prompts.history import most_messages
 from vl_serve.api.formatter import Formatter
 from vl_serve.api.requests import attribute_grammar_errors_to
 from vl_serve.api.responses_api import shapes
@@ -15,48 +16,38 @@ from vl_serve.api.responses_api.request import ResponsesRequest
 from vl_serve.api.responses_api.transcript import Transcript, chat_tool_choice, chat_tools
 from vl_serve.api.service import RequestContext, Service
 
-T = TypeVar("T")
-
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:
-    fields = ResponsesRequest.parse(body)
+    fields = await ResponsesRequest.read(body)
     model = service.model_name(fields.model)
     field, constraint = fields.constraint() or ("tools", None)
-    params = fields.sampling_params(None, fields.alternatives, constraint)
-    regions = fields.with_regions
-    with attribute_grammar_errors_to(field):
-        generation = await _with_conversation(
-            service, fields, lambda conversation: service.prepare(context, conversation, params, with_regions=regions)
-        )
+    params = await fields.sampling_params(None, fields.alternatives, constraint)
+    transcript, conversation = await asyncio.to_thread(_read, service, fields)
+    with attribute_grammar_errors_to(field), transcript.naming_fields():
+        generation = await service.prepare(context, conversation, params, with_regions=fields.with_regions)
     fields.check_reasoning(generation.requests)
     return ResponsesFormatter(generation, fields, context, model, service.tokenizer)
 
 
 async def count_input_tokens(service: Service, fields: ResponsesRequest) -> shapes.InputTokenCount:
     service.model_name(fields.model)
-    prompt = await _with_conversation(service, fields, service.frontend.builder.build)
+    service.max_model_len()
+    transcript, conversation = await asyncio.to_thread(_read, service, fields)
+    # A salt of its own, so that the speed of counting tells nothing of the files that others have sent.
+    conversation = dataclasses.replace(conversation, cache_salt=secrets.token_hex(16), end_user="")
+    with transcript.naming_fields():
+        prompt = await service.frontend.builder.build(conversation)
     return {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}
 
 
-async def _with_conversation(
-    service: Service, fields: ResponsesRequest, build: Callable[[Conversation], Awaitable[T]]
-) -> T:
-    """Builds the request's prompt. With `truncation` at "auto", old turns are dropped until it fits."""
-    most_items = service.settings.engine.max_messages
-    transcript = await asyncio.to_thread(Transcript, fields.instructions, fields.input, most_items)
+def _read(service: Service, fields: ResponsesRequest) -> tuple[Transcript, Conversation]:
+    truncation = fields.auto_truncation
+    most_items = most_messages(service.settings.engine.max_messages, truncation)
+    transcript = Transcript(fields.instructions, fields.input, most_items)
     with transcript.naming_fields():
-        while True:
-            try:
-                return await build(await asyncio.to_thread(_read, service, fields, transcript))
-            except PromptTooLargeError:
-                if fields.truncation != "auto" or not transcript.drop_oldest_turns():
-                    raise
-
-
-def _read(service: Service, fields: ResponsesRequest, transcript: Transcript) -> Conversation:
-    arguments = fields.chat_arguments()
-    arguments.update(tools=chat_tools(fields.tools), tool_choice=chat_tool_choice(fields.tool_choice))
-    conversation = service.frontend.builder.read_chat(transcript.messages, **arguments)
+        arguments = fields.chat_arguments()
+        arguments.update(tools=chat_tools(fields.tools), tool_choice=chat_tool_choice(fields.tool_choice))
+        conversation = service.frontend.builder.read_chat(transcript.messages, auto_truncation=truncation, **arguments)
     # A file may turn out to be damaged only in the engine, which then names it by this.
     media = [dataclasses.replace(ref, param=transcript.field_name(ref.param)) for ref in conversation.media]
-    return dataclasses.replace(conversation, media=media)
+    return transcript, dataclasses.replace(conversation, media=media)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 
 from vl_engine.errors import RequestError
+from vl_engine.inputs.prompts.conversation import AutoTruncation
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_serve.api.requests import (
     Absent,
@@ -33,6 +34,8 @@ class TextFormat(JsonSchema):
     def constraint(self) -> StructuredOutputsParams | None:
         if self.type == "json_schema" and self.schema_ is None:
             raise RequestError("text.format.schema is required.", "text.format.schema")
+        if self.type != "json_schema" and self.schema_:
+            raise RequestError("text.format has a schema, so its type must be json_schema.", "text.format.type")
         return ResponseFormat(type=self.type, json_schema=self).constraint()
 
 
@@ -62,7 +65,6 @@ class ResponsesRequest(ConversationRequest):
     max_tool_calls: Ignored = None  # it limits OpenAI's hosted tools alone
     access_programs: Ignored = None
     storage_routing: Ignored = None
-    image: Ignored = None
 
     previous_response_id: Annotated[Any, *only(problem=_STATELESS)] = None
     conversation: Annotated[Any, *only(problem=_STATELESS)] = None
@@ -86,6 +88,12 @@ class ResponsesRequest(ConversationRequest):
     def alternatives(self) -> int | None:
         """For `SamplingParams.logprobs`."""
         return self.top_logprobs or (0 if _INCLUDE_LOGPROBS in (self.include or ()) else None)
+
+    @property
+    def auto_truncation(self) -> AutoTruncation | None:
+        if self.truncation != "auto":
+            return None
+        return AutoTruncation(self.max_output_tokens or self.max_completion_tokens or self.max_tokens)
 
     def _effort(self) -> tuple[str, Effort | None]:
         effort = self.reasoning.effort if self.reasoning else None

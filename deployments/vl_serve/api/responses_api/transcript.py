@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vl_engine.errors import RequestError
+from vl_engine.inputs.prompts.unread import refuse_unread
 from vl_engine.protocol.fields import as_list, as_object, as_text
 
 _PART_TYPES = {
@@ -17,7 +18,6 @@ _PART_TYPES = {
 }
 _FUNCTION_KEYS = ("name", "description", "parameters", "strict")
 _MESSAGE = re.compile(r"messages\[(\d+)\](\.content)?")
-_KEPT_ROLES = ("system", "developer")
 
 
 class Transcript:
@@ -38,19 +38,6 @@ class Transcript:
                 self._add_item(as_object(item, f"input[{index}]"), f"input[{index}]")
         if not self.messages:
             raise RequestError("input must hold at least one message.", "input")
-
-    def drop_oldest_turns(self) -> bool:
-        """Drops the oldest quarter of the turns, but no system message. Returns False if only the last turn is left.
-
-        A turn runs from one of the user's messages to the next, so a tool's result goes with its call.
-        """
-        starts = [index for index, message in enumerate(self.messages) if message.get("role") == "user"]
-        if len(starts) < 2:
-            return False
-        cut = starts[max(len(starts) // 4, 1)]
-        kept = [index for index, each in enumerate(self.messages) if index >= cut or each.get("role") in _KEPT_ROLES]
-        self.messages, self._origins = [self.messages[i] for i in kept], [self._origins[i] for i in kept]
-        return True
 
     def field_name(self, param: str) -> str:
         """The request's own name for a field of the chat."""
@@ -78,28 +65,34 @@ class Transcript:
             case "message":
                 content = _content(item.get("content"), f"{param}.content")
                 if item.get("role") == "assistant" and last.get("tool_calls"):  # one answer's text after its calls
+                    refuse_unread(item, ["content"], param)
                     last["content"] = [*_as_parts(last.get("content", [])), *_as_parts(content)]
                 else:
-                    self._add({"role": item.get("role"), "content": content}, param, f"{param}.content")
+                    refuse_unread(item, ["content", "images"], param)
+                    message = {"role": item.get("role"), "content": content, "images": item.get("images")}
+                    self._add(message, param, f"{param}.content")
             case "function_call":
+                refuse_unread(item, ["arguments"], param, "Put a call's arguments in arguments.")
                 function = {key: as_text(item.get(key), f"{param}.{key}") for key in ("name", "arguments")}
                 call = {"id": as_text(item.get("call_id", ""), f"{param}.call_id"), "function": function}
                 if last.get("role") != "assistant":
                     self._add(last := {"role": "assistant"}, param, param)
                 last.setdefault("tool_calls", []).append(call)
             case "function_call_output":
+                refuse_unread(item, ["output"], param, "Put a call's result in output.")
                 call_id = as_text(item.get("call_id", ""), f"{param}.call_id")
                 output = _content(item.get("output"), f"{param}.output")
                 self._add({"role": "tool", "tool_call_id": call_id, "content": output}, param, f"{param}.output")
             case "reasoning":
+                refuse_unread(item, ["content"], param, "Put the reasoning in the parts of content.")
                 self._reasoning += _reasoning_text(item, param)
                 return
             case "item_reference":
                 advice = "Send the item itself; in most clients, set store to false."
                 raise RequestError(f"{param} refers to a stored item, and this server stores nothing. {advice}", param)
             case _:
-                message = f"{param}.type must be message, reasoning, function_call or function_call_output."
-                raise RequestError(message, f"{param}.type")
+                kinds = "message, reasoning, function_call or function_call_output"
+                raise RequestError(f"{param}.type must be {kinds}.", f"{param}.type")
         reasoning, self._reasoning, last = self._reasoning, "", self.messages[-1]
         if reasoning and last.get("role") == "assistant":
             last["reasoning"] = last.get("reasoning", "") + reasoning
@@ -124,6 +117,7 @@ def _chat_tool(raw: Any, param: str) -> dict[str, Any]:
         raise RequestError(f"{param}.type must be function: this server runs no tool itself.", f"{param}.type")
     if "function" in tool:
         raise RequestError(f"{param} is in a chat's form. Here name and parameters stand beside type.", param)
+    refuse_unread(tool, _FUNCTION_KEYS, param, "Put a function's schema in parameters.")
     return {"type": "function", "function": {key: tool[key] for key in _FUNCTION_KEYS if key in tool}}
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import dataclasses
-import functools
 import hashlib
 import json
+import operator
 import random
 from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
@@ -14,7 +16,8 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
 from vl_engine.inputs.media.loader import MediaLoader
-from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
+from vl_engine.inputs.prompts.conversation import AutoTruncation, Conversation, ToolSet
+from vl_engine.inputs.prompts.history import build_newest, most_messages
 from vl_engine.inputs.prompts.messages import read_messages
 from vl_engine.inputs.prompts.raw import RawPrompt, read_media_data, repeat_for_pages
 from vl_engine.inputs.prompts.template import ChatTemplate
@@ -26,7 +29,7 @@ from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 from vl_engine.protocol.request import Choice, Media, Prompt, Request
-from vl_engine.sampling_params import SamplingParams, resolve
+from vl_engine.sampling_params import SamplingParams, fit_to_room, greedy_as_temperature, resolve
 
 _SLICE_CHARACTERS = 2**15  # a long text's tokens are counted a slice at a time
 _CUT_TOKENS = 16  # more than the tokens that a cut between two slices adds
@@ -44,13 +47,13 @@ class PromptBuilder:
         self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
         self._settings, self._config, self._tokenizer = settings, checkpoint.config, tokenizer
         defaults = checkpoint.sampling_defaults if settings.generation_config == "auto" else {}
-        self.sampling_defaults = defaults | settings.override_generation_config
+        overrides = settings.override_generation_config
+        self.sampling_defaults = greedy_as_temperature(defaults) | greedy_as_temperature(overrides)
         self._template = ChatTemplate(checkpoint, tokenizer, settings.chat_template)
-        self._media = MediaLoader(settings, checkpoint, trusted)
+        self.media = MediaLoader(settings, checkpoint, trusted)
         self._grammars = GrammarChecker(settings)
         self._seeds = random.Random(settings.seed)
         self._family, self._placeholders = checkpoint.family, checkpoint.family.placeholders
-        self._bad_word_ids = functools.lru_cache(4)(functools.partial(_bad_word_ids, tokenizer))  # for lists of prompts
 
     def read_chat(
         self,
@@ -66,11 +69,13 @@ class PromptBuilder:
         media_io_kwargs: Any = None,
         cache_salt: str | None = None,
         regions_media_index: Any = None,
+        end_user: str = "",
+        auto_truncation: AutoTruncation | None = None,
     ) -> Conversation:
         """Checks and types OpenAI's or Qwen's messages, and the options beside them. It fetches nothing."""
         limit = self._settings.max_messages
-        options = self._media.defaults.for_request(mm_processor_kwargs, media_io_kwargs)
-        conversation = read_messages(messages, options, limit)
+        options = self.media.defaults.for_request(mm_processor_kwargs, media_io_kwargs)
+        conversation = read_messages(messages, options, most_messages(limit, auto_truncation))
         if tools is not None and tool_choice != "none" and len(as_list(tools, "tools")) > limit:
             raise RequestError(f"tools may hold at most {limit} tools (max_messages).", "tools")
         template_kwargs = as_object(chat_template_kwargs or {}, "chat_template_kwargs")
@@ -86,6 +91,8 @@ class PromptBuilder:
             template_kwargs=template_kwargs,
             cache_salt=cache_salt,
             regions_media_index=regions_media_index,
+            end_user=end_user,
+            auto_truncation=auto_truncation,
         )
 
     def read_prompt(
@@ -99,9 +106,7 @@ class PromptBuilder:
         regions_media_index: Any = None,
     ) -> RawPrompt:
         """Types a raw prompt that has media in vLLM's form beside it. It fetches nothing."""
-        media = read_media_data(
-            multi_modal_data, self._media.defaults.for_request(mm_processor_kwargs, media_io_kwargs)
-        )
+        media = read_media_data(multi_modal_data, self.media.defaults.for_request(mm_processor_kwargs, media_io_kwargs))
         return RawPrompt(prompt, media, cache_salt, regions_media_index)
 
     async def build(
@@ -111,18 +116,43 @@ class PromptBuilder:
         truncation: Truncation | None = None,
         adapter: Adapter | None = None,
     ) -> Prompt:
-        """Tokenises, and fetches and measures the media. Different tenants or salts share no cache entry."""
-        salt = _salt(tenant, source.cache_salt)
-        prompt = await self._build(source, salt + adapter.vision_digest if adapter else salt, truncation)
-        return dataclasses.replace(prompt, salt=salt, adapter=adapter)
+        """Tokenises, and fetches and measures the media.
+
+        Different tenants or salts share no cache entry, and different end users only the pages of `opening`.
+        """
+        salt = _salt(tenant, source.cache_salt, source.end_user if isinstance(source, Conversation) else "")
+        build = partial(self._build, salt=salt + adapter.vision_digest if adapter else salt, truncation=truncation)
+        if isinstance(source, Conversation) and source.auto_truncation:
+            room = source.auto_truncation.answer_tokens
+            room = room and min(room, self.sampling_defaults.get("max_new_tokens", room))
+            prompt = await build_newest(source, build, self.max_model_len, room)
+        else:
+            prompt = await build(source)
+        prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter)
+        if isinstance(source, Conversation) and source.end_user:
+            shared = await asyncio.to_thread(self._shared_tokens, source, prompt)
+            return dataclasses.replace(prompt, shared_tokens=shared, shared_salt=_salt(tenant, source.cache_salt))
+        return prompt
+
+    def _shared_tokens(self, conversation: Conversation, prompt: Prompt) -> int:
+        """How far the prompt is the same whatever its user wrote or sent."""
+        try:
+            text = self._template.render(conversation.opening())
+        except RequestError:
+            return 0
+        own = prompt.token_ids[: prompt.spans[0].start] if prompt.spans else prompt.token_ids
+        opening = Truncation(len(own), keeps_end=False).encode(text, self._tokenizer.encode)
+        return sum(takewhile(bool, map(operator.eq, own, opening)))
 
     async def _build(self, source: Conversation | RawPrompt, salt: bytes, truncation: Truncation | None) -> Prompt:
         """`salt` enters the media's keys."""
         if isinstance(source, Conversation):
-            self._media.check_counts(source.media, "messages")
+            if len(source.messages) > (most := self._settings.max_messages):
+                raise PromptTooLargeError(f"messages may hold at most {most} messages (max_messages).", "messages")
+            self.media.check_counts(source.media, "messages")
             token_ids = await asyncio.to_thread(self._chat_token_ids, source, truncation)
             return await self._with_media(token_ids, source, salt, "messages", truncation)
-        self._media.check_counts(source.media, "multi_modal_data")
+        self.media.check_counts(source.media, "multi_modal_data")
         token_ids = await asyncio.to_thread(self._raw_token_ids, source, truncation)
         return await self._with_media(token_ids, source, salt, "prompt", truncation)
 
@@ -171,14 +201,28 @@ class PromptBuilder:
         seeds = self._seeds if params.seed is None else random.Random(str(params.seed))  # an int would lose its sign
         return tuple(Choice(index, seeds.getrandbits(63)) for index in range(params.n))
 
-    def request(self, id: str, prompt: Prompt, params: SamplingParams, choices: tuple[Choice, ...] = ()) -> Request:
-        """Fills in the sampling defaults and max_tokens, and draws the choices unless they are given."""
+    def request(self, id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        """`requests` for one prompt, whose choices it draws."""
+        return self.requests(id, [prompt], params, [self.draw_choices(params)])[0]
+
+    def requests(
+        self, id: str, prompts: Sequence[Prompt], params: SamplingParams, choices: Sequence[tuple[Choice, ...]]
+    ) -> list[Request]:
+        """Fills in the sampling defaults and each prompt's max_tokens. The options' lists are read once, and shared."""
+        rooms = [self._room(prompt) for prompt in prompts]
+        params = resolve(params, self.sampling_defaults, self._config.vocab_size, max(rooms))
+        bad_word_ids = _bad_word_ids(self._tokenizer, params.bad_words or ())
+        ids = [id] if len(prompts) == 1 else [f"{id}-{position}" for position in range(len(prompts))]
+        return [
+            Request(own_id, prompt, fit_to_room(params, room), own_choices, bad_word_ids=bad_word_ids)
+            for own_id, prompt, room, own_choices in zip(ids, prompts, rooms, choices, strict=True)
+        ]
+
+    def _room(self, prompt: Prompt) -> int:
+        """The most tokens that an answer to it may have."""
         self._check_length(len(prompt.token_ids), "prompt")
         room = self.max_model_len - len(prompt.token_ids)
-        room = min(room, self.sampling_defaults.get("max_new_tokens", room))
-        params = resolve(params, self.sampling_defaults, self._config.vocab_size, room)
-        bad_word_ids = self._bad_word_ids(tuple(params.bad_words or ()))
-        return Request(id, prompt, params, choices or self.draw_choices(params), bad_word_ids=bad_word_ids)
+        return min(room, self.sampling_defaults.get("max_new_tokens", room))
 
     def _chat_token_ids(self, conversation: Conversation, truncation: Truncation | None) -> list[int]:
         token_ids = self._encode(self._template.render(conversation), "messages", truncation)
@@ -218,7 +262,7 @@ class PromptBuilder:
         self._check_length(len(token_ids), param)
         if not source.media:
             return Prompt(token_ids, (), salt)
-        files, fetch_s, file_bytes = await self._media.load(source.media, salt, self.max_model_len)
+        files, fetch_s, file_bytes = await self.media.load(source.media, salt, self.max_model_len)
         media = [item for pages in files for item in pages]
         if [item.kind for item in media] != [ref.kind for ref in source.media]:
             token_ids = await asyncio.to_thread(self._with_pages, token_ids, source, files, truncation)
@@ -302,13 +346,14 @@ def _refuse_tools(family: str, conversation: Conversation, tools: ToolSet) -> No
         raise RequestError(message, "tools" if tools.definitions else "messages")
 
 
-def _bad_word_ids(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+def _bad_word_ids(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
     """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
     bare = [as_text(word, "bad_words").lstrip(" ") for word in words]
     spellings = {*words, *(space + word for word in bare if word for space in ("", " "))}
     return tuple(sorted(filter(None, {tuple(tokenizer.encode(spelling)) for spelling in spellings})))
 
 
-def _salt(tenant: str, cache_salt: str | None) -> bytes:
+def _salt(tenant: str, cache_salt: str | None, end_user: str = "") -> bytes:
     salt = "" if cache_salt is None else as_text(cache_salt, "cache_salt")
-    return hashlib.sha256(json.dumps([tenant, salt]).encode()).digest() if tenant or salt else b""
+    scope = [tenant, salt, end_user]
+    return hashlib.sha256(json.dumps(scope).encode()).digest() if any(scope) else b""

@@ -4,11 +4,13 @@ import dataclasses
 import json
 from typing import Any, Literal
 
+from vl_engine.config.declaration import suggestion
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import LOW_DETAIL_PIXELS, OPTION_NAMES, PromptOptions
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, MessageToolCall, Role
+from vl_engine.inputs.prompts.unread import LONGEST_NAME, is_empty, refuse_unread
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 
 PARTS_PER_MESSAGE = 8  # on average, at the limit on messages
@@ -28,8 +30,17 @@ _MEDIA_PARTS: dict[str, Literal["image", "video"]] = {
     "video_url": "video",
     "video": "video",
 }
-_IMPLIED_TYPES = (*_MEDIA_PARTS, "text")
+_BASE64 = "data:;base64,"
+_LONGEST_PATH = 4096  # characters
 _FILE_SOURCES = ("file_data", "file_url", "url", "path")
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # the last is Ollama's
+_MESSAGE_KEYS = ("content", "images", "tool_calls")
+_MEDIA_OPTIONS = OPTION_NAMES | {"detail"}
+# What clients write beside a file for their own use, or for other servers' caches.
+_MEDIA_LABELS = frozenset(
+    {"type", "id", "uuid", "index", "name", "filename", "format", "mime_type", "media_type", "metadata", "extras"}
+    | {"cache_control", "prompt_cache_breakpoint"}
+)
 
 
 def read_messages(messages: Any, options: PromptOptions, limit: int) -> Conversation:
@@ -59,22 +70,30 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     for name in ("function_call", "audio"):
         if name in raw:
             raise RequestError(f"{param}.{name} is not supported.", f"{param}.{name}")
-    content = raw.get("content", raw.get("refusal", "") if role == "assistant" else None)
+    refuse_unread(raw, (*_MESSAGE_KEYS, "refusal", *_REASONING_KEYS) if role == "assistant" else _MESSAGE_KEYS, param)
+    parts: list[ContentPart] = []
+    for index, image in enumerate(as_list(raw.get("images", []), f"{param}.images")):
+        parts += _listed_image(image, options, media, f"{param}.images[{index}]")
+    content = raw.get("content", "" if role == "assistant" or parts else None)
     if isinstance(content, list | tuple):
-        content = [_part(part, options, media, f"{param}.content[{i}]") for i, part in enumerate(content)]
-        if all(part["type"] == "text" for part in content):  # Qwen's templates join them so, and others need a string
-            content = "".join(part["text"] for part in content)
+        for index, part in enumerate(content):
+            parts += _parts(part, options, media, f"{param}.content[{index}]")
     elif isinstance(content, str):
-        as_text(content, f"{param}.content")
+        parts += _text(content, f"{param}.content")
     else:
         raise RequestError(f"{param}.content must be a string or a list of parts.", f"{param}.content")
+    if role == "assistant":
+        parts += _text(raw.get("refusal", ""), f"{param}.refusal")
+    is_text = all(part["type"] == "text" for part in parts)  # Qwen's templates join them, and others need a string
 
-    message: ChatMessage = {"role": role, "content": content}
+    message: ChatMessage = {"role": role, "content": "".join(part["text"] for part in parts) if is_text else parts}
     for key in ("name", "tool_call_id"):
         if key in raw:
             message[key] = as_text(raw[key], f"{param}.{key}")
-    if role == "assistant" and (key := next((key for key in ("reasoning", "reasoning_content") if raw.get(key)), "")):
-        message["reasoning_content"] = as_text(raw[key], f"{param}.{key}")
+    if role == "assistant" and (keys := [key for key in _REASONING_KEYS if raw.get(key)]):
+        message["reasoning_content"] = as_text(raw[keys[0]], f"{param}.{keys[0]}")
+        if other := next((key for key in keys if raw[key] != raw[keys[0]]), None):
+            raise RequestError(f"{param}.{other} differs from its {keys[0]}. Give one of them.", f"{param}.{other}")
     if calls := as_list(raw.get("tool_calls", []), f"{param}.tool_calls"):
         if role != "assistant":
             raise RequestError(f"{param} has tool_calls, so its role must be assistant.", f"{param}.tool_calls")
@@ -82,17 +101,45 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     return message
 
 
-def _part(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> ContentPart:
+def _text(value: Any, param: str) -> list[ContentPart]:
+    return [{"type": "text", "text": value}] if as_text(value, param) else []
+
+
+def _listed_image(image: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:
+    """An item of a message's `images`, where Ollama's clients put base64. Those come before the message's text."""
+    if isinstance(image, dict):
+        return _parts(image, defaults, media, param)
+    if isinstance(image, str) and not scheme_of(image) and "." not in image[:_LONGEST_PATH]:
+        image = _BASE64 + image
+    media.append(MediaRef.of("image", image, defaults.image, param))
+    return [{"type": "image"}]
+
+
+def _parts(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:
+    """One that has both a file and text is read as two, with the file first, as in Qwen's training."""
     part = {"text": raw} if isinstance(raw, str) else as_object(raw, param)
-    name = str(part.get("type") or next((name for name in _IMPLIED_TYPES if name in part), None))
+    name = str(part.get("type", ""))
+    if name in ("", "text"):
+        otherwise = "text" if "text" in part else name
+        name = next((key for key in _MEDIA_PARTS if not is_empty(part.get(key, ""))), otherwise)
     if name in ("text", "refusal"):
-        return {"type": "text", "text": as_text(part.get(name), f"{param}.{name}")}
+        refuse_unread(part, [name], param)
+        return _text(part.get(name), f"{param}.{name}")
     if name not in _MEDIA_PARTS:
         message = f"{param}.type must be one of text, image_url, video_url, image, video, file."
         raise RequestError(message, f"{param}.type")
+    text = _text(part.pop("text", ""), f"{param}.text")
+    media.append(_media_ref(part, name, defaults, media, param))
+    return [{"type": _MEDIA_PARTS[name]}, *text]
 
+
+def _media_ref(part: dict[str, Any], name: str, defaults: PromptOptions, media: list[MediaRef], param: str) -> MediaRef:
     kind = _MEDIA_PARTS[name]
-    source, part, param = _file_source(part, param) if name == "file" else _media_source(part, name, param)
+    source, part, source_param = _file_source(part, param) if name == "file" else _media_source(part, name, param)
+    if "page" in part and "pages" not in part:
+        part["pages"] = part.pop("page")
+    _check_media_keys(part, source, _MEDIA_OPTIONS - {"pages"} if kind == "video" else _MEDIA_OPTIONS, param)
+    param = source_param
     # Counting the videos before each one takes quadratic time, so it is done only for a list of rates.
     options = defaults.of(kind, sum(ref.kind == "video" for ref in media) if defaults.rates else 0)
     asked = {option: value for option, value in part.items() if option in OPTION_NAMES}
@@ -102,18 +149,37 @@ def _part(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str) 
     if detail == "low":
         options = options.overlaid({"max_pixels": min(options.max_pixels or options.cap, LOW_DETAIL_PIXELS)}, param)
     ref = MediaRef.of(kind, source, options.overlaid(asked, param), param)
-    media.append(dataclasses.replace(ref, is_file_part=True) if name == "file" else ref)
-    return {"type": kind}
+    return dataclasses.replace(ref, is_file_part=True) if name == "file" else ref
+
+
+def _check_media_keys(part: dict[str, Any], source: Any, options: frozenset[str], param: str) -> None:
+    """Any other key may be a second file, or an option that chooses what the model sees."""
+    for key, value in part.items():
+        repeats_source = isinstance(value, str) and isinstance(source, str) and value == source
+        if key not in options and key not in _MEDIA_LABELS and not is_empty(value) and not repeats_source:
+            name = str(key)[:LONGEST_NAME]
+            advice = suggestion(name, options - part.keys())
+            advice = advice or f"A part has one file, and may have the options {', '.join(sorted(options))}."
+            raise RequestError(f"{param} has the key {name!r}, which would not be read. {advice}", param)
+
+
+def _with_inner(part: dict[str, Any], inner: Any, param: str) -> dict[str, Any]:
+    """A part's fields together with those of its inner object."""
+    fields = as_object(inner, param)
+    for key in (fields.keys() & part.keys()) - _MEDIA_LABELS:
+        if str(fields[key]) != str(part[key]):
+            raise RequestError(f"{param} and the part around it differ in {key}. Give it once.", param)
+    return part | fields
 
 
 def _media_source(part: dict[str, Any], name: str, param: str) -> tuple[Any, dict[str, Any], str]:
-    """The source, the part's fields together with those of its inner object, and the name of the source's field."""
+    """The source, the other fields of the part and of its inner object, and the name of the source's field."""
     # transformers' messages put the source under "url" or "path".
     field = next((field for field in (name, f"{_MEDIA_PARTS[name]}_url", "url", "path") if field in part), name)
-    source, param = part.get(field), f"{param}.{field}"
+    source, param = part.pop(field, None), f"{param}.{field}"
     if isinstance(source, dict):
-        part |= as_object(source, param)
-        source = source.get("url")
+        part = _with_inner(part, source, param)
+        source = part.pop("url", None)
     if source is None:
         raise RequestError(f"{param} must give a url.", param)
     return source, part, param
@@ -123,22 +189,25 @@ def _file_source(part: dict[str, Any], param: str) -> tuple[Any, dict[str, Any],
     """Likewise. A chat has the file's fields in an inner object, and the Responses API has them in the part."""
     if isinstance(part.get("file"), dict):
         param = f"{param}.file"
-        part |= as_object(part.pop("file"), param)
+        part = _with_inner(part, part.pop("file"), param)
     if "file_id" in part:
         message = f"{param}.file_id is not supported: this server stores no files. Give file_data or file_url."
         raise RequestError(message, f"{param}.file_id")
     given = [field for field in ("file", *_FILE_SOURCES) if field in part]
     if len(given) != 1:
         raise RequestError(f"{param} must give either file_data or file_url.", param)
-    source = part[given[0]]
+    source = part.pop(given[0])
     if given == ["file_data"] and isinstance(source, str) and not scheme_of(source):
-        source = "data:;base64," + source
+        source = _BASE64 + source
     return source, part, f"{param}.{given[0]}"
 
 
 def _tool_call(raw: Any, param: str) -> MessageToolCall:
     call = as_object(raw, param)
     function = as_object(call.get("function"), f"{param}.function")
+    advice = "Put a call's arguments in its function.arguments."
+    refuse_unread(call, ["function"], param, advice)
+    refuse_unread(function, ["arguments"], f"{param}.function", advice)
     name = as_text(function.get("name"), f"{param}.function.name")
     arguments = function.get("arguments") or {}
     try:

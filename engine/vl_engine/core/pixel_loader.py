@@ -9,7 +9,6 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -31,7 +30,7 @@ class SizeClass(NamedTuple):
 
     kind: str
     most_pixels: float  # to decode
-    at_once: int  # files being fetched or decoded
+    at_once: int  # files being fetched or decoded. As many threads again are spare: see `_has_room`
     niceness: int  # a video takes the CPU time that steps and images leave
 
 
@@ -42,7 +41,6 @@ SIZE_CLASSES = (
     SizeClass("video", 1e9, 4, 5),  # up to about 15 seconds at 1080p
     SizeClass("video", math.inf, 4, 15),
 )
-_PAGES_AT_ONCE = 4  # of one document, so that a slow one leaves threads to the others
 _SPARE_DOCUMENTS = 2
 
 
@@ -54,6 +52,26 @@ def size_class(media: Media) -> SizeClass:
 
 def _file_key(media: Media) -> bytes:
     return media.document_key or media.key
+
+
+class _Load(NamedTuple):
+    """Whose share of the threads a load takes."""
+
+    size: SizeClass
+    file_key: bytes
+    request: int  # the id of its spans, which its choices share
+    tenant: str
+
+
+def _has_room(load: _Load, others: list[_Load]) -> bool:
+    """`others` are running in its class. Any file may be slow, so nobody gets all the threads.
+
+    A request or a document gets half of them. A tenant who has none gets a spare one.
+    """
+    most = load.size.at_once
+    if len(others) >= most and (len(others) >= 2 * most or any(each.tenant == load.tenant for each in others)):
+        return False
+    return sum(each.request == load.request or each.file_key == load.file_key for each in others) < most // 2
 
 
 class _AskedFile(NamedTuple):
@@ -75,14 +93,13 @@ class PixelLoader:
     ) -> None:
         self._copier, self._send, self._on_done = copier, send, on_done
         self._queued: set[EmbeddingEntry] = set()
-        self._started: dict[EmbeddingEntry, SizeClass] = {}
-        self._file_keys: dict[EmbeddingEntry, bytes] = {}  # of those that have started
+        self._started: dict[EmbeddingEntry, _Load] = {}
         self._asked: dict[bytes, _AskedFile] = {}  # by `_file_key`
         self._documents: dict[bytes, PageSource] = {}  # likewise; the last to be used comes last
         self._lock = threading.Lock()  # guards those two
         # Image decoders and torch's resize release the GIL while they work.
         self._threads = {
-            size: ThreadPoolExecutor(size.at_once, "media", self._start_thread, (size.niceness,))
+            size: ThreadPoolExecutor(2 * size.at_once, "media", self._start_thread, (size.niceness,))
             for size in SIZE_CLASSES
         }
 
@@ -109,7 +126,7 @@ class PixelLoader:
 
     def finish(self, entry: EmbeddingEntry) -> None:
         """Frees the place of a load for which `on_done` was called, or that never began."""
-        del self._started[entry], self._file_keys[entry]
+        del self._started[entry]
 
     def _give_up_on_ended_requests(self) -> None:
         """A request that has ended may never answer, so another that needs the file is asked."""
@@ -123,17 +140,18 @@ class PixelLoader:
                 del self._asked[file_key]
 
     def _start_loads(self, running: list[Sequence]) -> None:
-        busy, pages = Counter(self._started.values()), Counter(self._file_keys.values())
+        busy = {size: [load for load in self._started.values() if load.size == size] for size in SIZE_CLASSES}
         for sequence in running:
             for span, entry in sequence.held:
                 if entry not in self._queued:
                     continue
-                size, file_key = size_class(span.media), _file_key(span.media)
-                if busy[size] < size.at_once and pages[file_key] < _PAGES_AT_ONCE:
-                    busy[size] += 1
-                    pages[file_key] += 1
+                load = _Load(
+                    size_class(span.media), _file_key(span.media), id(sequence.spans), sequence.scheduling.tenant
+                )
+                if _has_room(load, busy[load.size]):
+                    busy[load.size].append(load)
                     self._queued.remove(entry)
-                    self._started[entry], self._file_keys[entry] = size, file_key
+                    self._started[entry] = load
                     self._start_load(entry, span.media, sequence)
 
     def _start_load(self, entry: EmbeddingEntry, media: Media, sequence: Sequence) -> None:
@@ -158,7 +176,7 @@ class PixelLoader:
                 del self._documents[file_key]
 
     def _decode(self, entry: EmbeddingEntry, source: PixelSource) -> None:
-        job = self._threads[self._started[entry]].submit(self._load, entry, source)
+        job = self._threads[self._started[entry].size].submit(self._load, entry, source)
         job.add_done_callback(partial(self._on_done, entry))
 
     def _load(self, entry: EmbeddingEntry, source: PixelSource) -> tuple[Tensor | None, float]:

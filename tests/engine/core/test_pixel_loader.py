@@ -11,8 +11,9 @@ from testbed.standins import picture
 from vl_engine.core import warmup
 from vl_engine.core.pixel_loader import size_class
 from vl_engine.demo.drawings import pdf_pages, write_pdf
+from vl_engine.inputs.media.documents import DocumentPage
 from vl_engine.protocol.messages import Abort, FileRequest, MediaFile
-from vl_engine.protocol.request import Request
+from vl_engine.protocol.request import Request, SchedulingClass
 
 
 def test_videos_that_decode_slowly_do_not_hold_up_an_image(tiny_checkpoint):
@@ -35,6 +36,39 @@ def test_videos_that_decode_slowly_do_not_hold_up_an_image(tiny_checkpoint):
     go_on.set()
     harness.finish()
     assert all(video.token_ids for video in videos)
+
+
+@pytest.mark.parametrize(
+    ("slow_requests", "tenant"), [(["ab"], ""), (["a", "b", "c"], "another")], ids=["one request", "one tenant"]
+)
+def test_slow_documents_leave_a_thread_to_others(slow_requests, tenant, tiny_checkpoint, tmp_path, monkeypatch):
+    harness, go_on, load = Harness(tiny_checkpoint), threading.Event(), DocumentPage.load_while
+    for seed, name in enumerate("abcz"):
+        write_pdf(tmp_path / name, [page.drawings[0] for page in pdf_pages(1 if name == "z" else 5, seed, (56, 56))])
+    monkeypatch.setattr(
+        DocumentPage,
+        "load_while",
+        lambda page, wanted: (page.document.page_count == 1 or go_on.wait(60)) and load(page, wanted),
+    )
+
+    def submit(names):
+        content = [{"file": tmp_path / name} for name in names]
+        return harness.submit(
+            [{"role": "user", "content": content}], dataclasses.replace(greedy(1), n=2, temperature=1)
+        )
+
+    slow = [answer for names in slow_requests for answer in submit(names)]
+    [quick, _] = submit("z")
+    while harness.core.wait(0):
+        pass
+    harness.core._sequences[quick.seq_id].scheduling = SchedulingClass(tenant)
+    for _ in range(500):
+        if not quick.token_ids:
+            harness.step()
+    was_answered = bool(quick.token_ids)
+    go_on.set()
+    harness.finish()
+    assert was_answered and all(answer.token_ids for answer in slow)
 
 
 def test_a_document_is_asked_for_once_and_again_only_if_its_request_ends_unanswered(tiny_checkpoint, tmp_path):

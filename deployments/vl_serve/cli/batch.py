@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from vl_serve.batch.provenance import Provenance
     from vl_serve.batch.results import ResultFile
 
-_HTTP_ONLY = ("allowed_origins", "share_cache_between_keys")
+_HTTP_ONLY = ("allow_unauthenticated", "allowed_origins", "share_cache_between_keys")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

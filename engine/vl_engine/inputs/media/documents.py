@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, Self
 import numpy as np
 
 from vl_engine.config.input_settings import InputSettings
+from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media import sources, tiff
 from vl_engine.inputs.media.budget import ByteBudget
@@ -57,7 +58,7 @@ class Document:
     def kind(self) -> FileKind:
         return "pdf" if isinstance(self.file, Pdf) else "tiff" if isinstance(self.file, tiff.Tiff) else "image"
 
-    def page_sizes(self, numbers: Sequence[int], dpi: float, param: str) -> list[Size]:
+    def page_sizes(self, numbers: Sequence[int], dpi: float | None, param: str) -> list[Size]:
         """In pixels, as a viewer shows them. It draws nothing, and refuses a page that is past a limit."""
         assert not isinstance(self.file, bytes)
         if isinstance(self.file, tiff.Tiff):
@@ -66,6 +67,11 @@ class Document:
         for number, size in zip(numbers, sizes, strict=True):  # of any area, since it is never drawn at that size
             check_shape(size, self.settings, param, f"Page {number} of {param}")
         return sizes
+
+    def text_layers(self, numbers: Sequence[int]) -> list[str]:
+        """For drafts alone, so an engine that makes none reads none."""
+        drafts = not isinstance(self.settings, EngineSettings) or self.settings.enable_speculation
+        return self.file.text_layers(numbers) if drafts and isinstance(self.file, Pdf) else [""] * len(numbers)
 
     def pixels(
         self, number: int, size: Size, background: Colour, param: str, wanted: Callable[[], bool] = lambda: True
@@ -192,6 +198,7 @@ class RenderedPage:
     digest: bytes
     page: int | None = None  # None for an ordinary image
     page_count: int | None = None
+    text_layer: str = field(default="", repr=False)
 
     def load(self) -> "Tensor":
         return encoder_frames(self.pixels, self.resize.direct())
@@ -208,4 +215,5 @@ def render_page(document: Document, number: int, options: MediaOptions, param: s
     [original] = document.page_sizes([number], options.dpi, param)
     resize = document.page_resize(original, options)
     pixels = resized(document.pixels(number, resize.size, background, param), resize)
-    return RenderedPage(pixels, resize, original, document.page_digest(number, background), number, document.page_count)
+    digest, [text_layer] = document.page_digest(number, background), document.text_layers([number])
+    return RenderedPage(pixels, resize, original, digest, number, document.page_count, text_layer)

@@ -5,6 +5,7 @@ then serves later calls, and keeps the file open for them.
 """
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -13,9 +14,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -25,14 +27,19 @@ import psutil
 from vl_engine.errors import EngineError, RequestError
 from vl_engine.inputs.isolation import PATIENCE_S, QUICK_NICENESS, child_environment
 from vl_engine.inputs.media.options import Size
-from vl_engine.inputs.media.stored import StoredFile
+from vl_engine.inputs.media.stored import FileChangedError, StoredFile
 
 POINTS_PER_INCH = 72
+_DEFAULT_DPI = 144
+_SMALL_PAGE_PIXELS, _ENLARGED_PIXELS = 1024, 1584  # on the long side. The second is a US Letter page's
 _POLL_S = 0.01
 _BUSY_WAIT_S = 0.02  # for a process to become free, before one more is started
 _CROWDED_WAIT_S = 0.25  # the same once each core has a process, when one more would only get past slow pages
 _IDLE_S = 300.0  # a process that has had no call for this long ends
 _RETIRING_BYTES = 768 * 2**20  # and so does one that a call leaves this large
+# CPU time for a prompt's text layers from one file: no page is begun after the first, and all stops at the second.
+_TEXT_S, _TEXT_LIMIT_S = 0.15, 0.5
+_KEPT_TEXTS = 64  # each is those of one prompt's pages of a file
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,14 @@ class Pdf:
     def count_pages(self, param: str) -> int:
         return self._call("page_count", (), param, param)
 
-    def page_sizes(self, numbers: Sequence[int], dpi: float, param: str) -> list[Size]:
-        sizes, scale = [], dpi / POINTS_PER_INCH
-        for number, points in zip(numbers, self._call("page_sizes", (list(numbers),), param, param), strict=True):
-            if points is None or not np.isfinite(points).all():
+    def page_sizes(self, numbers: Sequence[int], dpi: float | None, param: str) -> list[Size]:
+        sizes = []
+        for number, shape in zip(numbers, self._call("page_shapes", (list(numbers),), param, param), strict=True):
+            if shape is None or not np.isfinite(shape[:2]).all():
                 raise RequestError(f"Page {number} of {param} is missing or damaged.", param)
-            sizes.append((max(round(points[0] * scale), 1), max(round(points[1] * scale), 1)))
+            width, height, detail = shape
+            scale = dpi / POINTS_PER_INCH if dpi else _readable_scale(max(width, height, 1), detail)
+            sizes.append((max(round(width * scale), 1), max(round(height * scale), 1)))
         return sizes
 
     def render(self, number: int, size: Size, param: str, wanted: Callable[[], bool] = lambda: True) -> np.ndarray:
@@ -60,17 +69,47 @@ class Pdf:
         rows = self._call("render", (number, *size), f"Page {number} of {param}", param, wanted)
         return np.frombuffer(rows, np.uint8).reshape(size[1], size[0], 3)
 
+    def text_layers(self, numbers: Sequence[int]) -> list[str]:
+        """Empty for a page that has none, or that would take long to read. What is wrong with it, `render` says."""
+        key = self.digest, tuple(numbers)
+        if (texts := _texts.pop(key, None)) is None:
+            try:
+                texts = self._call("text_layers", (list(numbers), _TEXT_S), "", "", seconds=_TEXT_LIMIT_S)
+            except RequestError:
+                texts = []
+        _texts[key] = texts
+        if len(_texts) > _KEPT_TEXTS:
+            _texts.popitem(last=False)
+        return texts + [""] * (len(numbers) - len(texts))
+
     def _call(
-        self, method: str, arguments: tuple, subject: str, param: str, wanted: Callable[[], bool] = lambda: True
+        self,
+        method: str,
+        arguments: tuple,
+        subject: str,
+        param: str,
+        wanted: Callable[[], bool] = lambda: True,
+        seconds: float = math.inf,
     ) -> Any:
+        """`seconds` bounds the call further, but not the opening of the file."""
+        call, limits = (self.digest, None, method, arguments), replace(self, seconds=min(seconds, self.seconds))
         with _renderers.lend(self.digest) as renderer:
-            for content in (None, self.content):
-                outcome, result = renderer.ask((self.digest, content, method, arguments), self, wanted)
-                if outcome != "unknown":
-                    break
-        if outcome == "refused":
-            raise RequestError(f"{subject} {result}.", param)
+            outcome, result = renderer.ask(call, limits, wanted)
+            if outcome == "unknown":
+                outcome, result = renderer.ask((self.digest, self.content, "page_count", ()), self, wanted)
+                if outcome == "done":
+                    outcome, result = renderer.ask(call, limits, wanted)
+        if outcome != "done":
+            raise RequestError(f"{subject} {result or FileChangedError.REASON}.", param)
         return result
+
+
+def _readable_scale(long_side: float, detail: float) -> float:
+    """Pixels to the point. A page's stated size may be far too small, as when a scan was placed at a wrong dpi."""
+    scale = _DEFAULT_DPI / POINTS_PER_INCH
+    if long_side * scale >= _SMALL_PAGE_PIXELS:
+        return scale
+    return max(scale, min(detail, _ENLARGED_PIXELS) / long_side)
 
 
 class _Renderer:
@@ -173,7 +212,7 @@ class _RendererPool:
         deadline = time.monotonic() + _CROWDED_WAIT_S
         with self._starting:
             self._started = [each for each in self._started if each.is_running]
-            is_crowded = len(self._started) >= (os.cpu_count() or 1)
+            is_crowded = len(self._started) >= len(os.sched_getaffinity(0))
             if renderer := self._take_idle(digest, max(_BUSY_WAIT_S, deadline - time.monotonic() if is_crowded else 0)):
                 return renderer
             self._started.append(renderer := _Renderer())
@@ -201,3 +240,4 @@ class _RendererPool:
 
 
 _renderers = _RendererPool()
+_texts: OrderedDict[tuple[bytes, tuple[int, ...]], list[str]] = OrderedDict()  # for a chat's later turns

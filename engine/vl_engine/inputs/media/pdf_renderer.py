@@ -1,5 +1,8 @@
-"""The program of a child process that opens PDFs and draws their pages. It alone imports PDFium."""
+"""The program of a child process that opens PDFs and draws their pages. It alone loads PDFium and qpdf."""
 
+import bisect
+import contextlib
+import io
 import mmap
 import os
 import pickle
@@ -8,13 +11,23 @@ import select
 import socket
 import sys
 import threading
+import time
+import warnings
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
+import pikepdf
 import pypdfium2
 import pypdfium2.raw as pdfium
 
+from vl_engine.inputs.media.pdf_drawing import draw_page
+from vl_engine.inputs.media.pdf_fonts import SystemFonts
+from vl_engine.inputs.media.pdf_streams import UnreadableError
+from vl_engine.inputs.media.pdf_structure import PdfStructure
+from vl_engine.inputs.media.pdf_text import read_text_layer
 from vl_engine.inputs.media.stored import FileChangedError, StoredFile
+from vl_engine.protocol.text_layer import MAX_CHARACTERS
 
 _KEPT_FILES, _KEPT_BYTES = 8, 256 * 2**20
 _KEPT_S = 15  # files are closed once no call has come for this long
@@ -29,12 +42,8 @@ _REASONS = {
 _unsupported: set[int] = set()  # the features that PDFium has reported since a file was last opened
 
 
-class _UnreadableError(Exception):
-    """Its message goes on from the name of the file or the page."""
-
-
 class _OpenPdf:
-    """Its public methods are what the parent may call."""
+    """Its public methods are what the parent may call. Pages are counted from 1."""
 
     def __init__(self, content: bytes | StoredFile) -> None:
         self.bytes_held = len(content) if isinstance(content, bytes) else 0
@@ -42,33 +51,28 @@ class _OpenPdf:
         self._open()
 
     def page_count(self) -> int:
-        return len(self._pdf)
+        return max(len(self._pdf), len(self._structure))
 
-    def page_sizes(self, numbers: list[int]) -> list[tuple[float, float] | None]:
-        """In points, after cropping and rotation. None stands for a page that the file lacks."""
-        size = pdfium.FS_SIZEF()
-        return [
-            (size.width, size.height) if pdfium.FPDF_GetPageSizeByIndexF(self._pdf, number - 1, size) else None
-            for number in numbers
-        ]
+    def page_shapes(self, numbers: list[int]) -> list[tuple[float, float, float] | None]:
+        """Width and height in points, after cropping and rotation, and `PdfStructure.detail`. None: it is missing."""
+        return [self._page_shape(number) for number in numbers]
 
     def render(self, number: int, width: int, height: int) -> bytearray:
-        """Rows of RGB. Each side is scaled by itself, as resizing an image to whole tokens does."""
-        if self._drawn >= _PAGES_PER_OPENING or self._drawn * self._size / len(self._pdf) > _BYTES_PER_OPENING:
-            self.close()
-            self._open()
-        self._drawn += 1
-        page = self._pdf[number - 1]
-        bitmap = pypdfium2.PdfBitmap.new_native(width, height, pdfium.FPDFBitmap_BGR, rev_byteorder=True)
-        bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
-        drawing = (bitmap, page, 0, 0, width, height, 0, pdfium.FPDF_ANNOT | pdfium.FPDF_REVERSE_BYTE_ORDER)
-        pdfium.FPDF_RenderPageBitmap(*drawing)
-        if self._pdf.formenv:
-            pdfium.FPDF_FFLDraw(self._pdf.formenv, *drawing)
-        pixels = bytearray(bitmap.buffer)
-        page.close()
-        bitmap.close()
-        return pixels
+        self._count_page()
+        with self._page(number, mended=self._structure.check(self._index(number))) as page:
+            return draw_page(page, width, height)
+
+    def text_layers(self, numbers: list[int], seconds: float) -> list[str]:
+        """Of as many of these pages as it reaches in that CPU time, or as a prompt has use for."""
+        texts: list[str] = []
+        deadline = time.process_time() + seconds
+        for number in numbers:
+            self._count_page()
+            with self._page(number) as page:
+                texts.append(read_text_layer(page))
+            if time.process_time() > deadline or sum(map(len, texts)) > MAX_CHARACTERS:
+                break
+        return texts
 
     def check_unchanged(self) -> None:
         if isinstance(self._content, StoredFile):
@@ -76,32 +80,76 @@ class _OpenPdf:
 
     def close(self) -> None:
         self._pdf.close()
+        self._structure.close()
+
+    def _page_shape(self, number: int) -> tuple[float, float, float] | None:
+        if number in self._missing:
+            return None
+        with self._document(number) as (pdf, index):
+            width, height = pdf.get_page_size(index)
+        unit = self._structure.user_unit(index := self._index(number))
+        return width * unit, height * unit, self._structure.detail(index)
+
+    def _index(self, number: int) -> int:
+        """In the structure, which skips the missing pages."""
+        if (index := number - 1 - bisect.bisect(self._missing, number)) >= len(self._structure):
+            raise UnreadableError(_DAMAGED)
+        return index
+
+    @contextlib.contextmanager
+    def _document(self, number: int, mended: bool = False) -> Iterator[tuple[pypdfium2.PdfDocument, int]]:
+        """One that holds the page, and its index there. PDFium reaches only as many pages as the file says it has."""
+        if mended or number > len(self._pdf):
+            content = self._structure.copy(self._index(number))  # PDFium reads it for as long as the copy is open
+            with _load(content) as copy:
+                yield copy, 0
+        else:
+            yield self._pdf, number - 1
+
+    @contextlib.contextmanager
+    def _page(self, number: int, mended: bool = False) -> Iterator[pypdfium2.PdfPage]:
+        with self._document(number, mended) as (pdf, index), contextlib.closing(pdf[index]) as page:
+            yield page
+
+    def _count_page(self) -> None:
+        if self._read >= _PAGES_PER_OPENING or self._read * self._size / self.page_count() > _BYTES_PER_OPENING:
+            self.close()
+            self._open()
+        self._read += 1
 
     def _open(self) -> None:
-        content, self._drawn = self._content, 0
+        content, self._read = self._content, 0
         self.check_unchanged()
         _unsupported.clear()
-        # Not by pypdfium2, which gives a file without pages the error of the last file that failed.
-        if isinstance(content, bytes):
-            handle = pdfium.FPDF_LoadMemDocument64(content, len(content), None)
-        else:
-            handle = pdfium.FPDF_LoadDocument(os.fsencode(content.path) + b"\0", None)
-        if not handle:
-            raise _UnreadableError(_REASONS.get(pdfium.FPDF_GetLastError(), _DAMAGED))
-        self._pdf = pypdfium2.PdfDocument(handle)
+        self._pdf = _load(content)
         if pdfium.FPDF_UNSP_DOC_PORTABLECOLLECTION in _unsupported:  # its one page is a cover
-            raise _UnreadableError("is a portfolio of other files. Send those files")
-        if len(self._pdf) < 1:
-            raise _UnreadableError("has no pages")
+            raise UnreadableError("is a portfolio of other files. Send those files")
         # PDFium makes do with the objects that it finds, and would show the pages past a cut as blank.
         if not pdfium.FPDF_DocumentHasValidCrossReferenceTable(self._pdf) and _ends_among_objects(content):
-            raise _UnreadableError(_DAMAGED)
+            raise UnreadableError(_DAMAGED)
         if self._pdf.get_formtype() == pdfium.FORMTYPE_XFA_FULL:  # its one page says "Please wait..."
-            raise _UnreadableError("is a dynamic XFA form, which only Adobe's programs show. Print it to a PDF")
-        # Not `init_forms`, which logs a warning for each static XFA form, though those are drawn right.
-        if self._pdf.get_formtype() != pdfium.FORMTYPE_NONE:
-            config = pdfium.FPDF_FORMFILLINFO(version=2)
-            self._pdf.formenv = pypdfium2.PdfFormEnv(pdfium.FPDFDOC_InitFormFillEnvironment(self._pdf, config), config)
+            raise UnreadableError("is a dynamic XFA form, which only Adobe's programs show. Print it to a PDF")
+        self._structure = PdfStructure(io.BytesIO(content) if isinstance(content, bytes) else content.open())
+        if self.page_count() < 1:
+            raise UnreadableError("has no pages")
+        size, stated = pdfium.FS_SIZEF(), range(len(self._pdf) if len(self._pdf) > len(self._structure) else 0)
+        self._missing = [index + 1 for index in stated if not pdfium.FPDF_GetPageSizeByIndexF(self._pdf, index, size)]
+
+
+def _load(content: bytes | StoredFile) -> pypdfium2.PdfDocument:
+    # Not by pypdfium2, which gives a file without pages the error of the last file that failed.
+    if isinstance(content, bytes):
+        handle = pdfium.FPDF_LoadMemDocument64(content, len(content), None)
+    else:
+        handle = pdfium.FPDF_LoadDocument(os.fsencode(content.path) + b"\0", None)
+    if not handle:
+        raise UnreadableError(_REASONS.get(pdfium.FPDF_GetLastError(), _DAMAGED))
+    pdf = pypdfium2.PdfDocument(handle)
+    # Not `init_forms`, which logs a warning for each static XFA form, though those are drawn right.
+    if pdf.get_formtype() not in (pdfium.FORMTYPE_NONE, pdfium.FORMTYPE_XFA_FULL):
+        config = pdfium.FPDF_FORMFILLINFO(version=2)
+        pdf.formenv = pypdfium2.PdfFormEnv(pdfium.FPDFDOC_InitFormFillEnvironment(pdf, config), config)
+    return pdf
 
 
 def _ends_among_objects(content: bytes | StoredFile) -> bool:
@@ -136,9 +184,10 @@ class _OpenFiles:
                 self._files.pop(key).close()
             # With no content given, the caller's copy of the same bytes may lie elsewhere.
             return ("unknown", None) if content is None else ("refused", FileChangedError.REASON)
-        except _UnreadableError as error:
+        except UnreadableError as error:
             return "refused", str(error)
-        except pypdfium2.PdfiumError:
+        except (pypdfium2.PdfiumError, pikepdf.PdfError, pikepdf.PasswordError, RuntimeError, TypeError, ValueError):
+            # qpdf raises the last three for an object of the wrong type.
             return "refused", _DAMAGED
         return "done", result
 
@@ -153,6 +202,8 @@ class _OpenFiles:
 def main() -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    warnings.simplefilter("ignore")  # pikepdf's, of flaws in a caller's file
+    SystemFonts().setup()
     reports = pypdfium2.PdfUnspHandler()
     reports.setup(add_default=False)
     reports.handlers["features"] = _unsupported.add

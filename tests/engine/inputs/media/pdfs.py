@@ -84,3 +84,14 @@ def file_part(source, **options):
     if isinstance(source, bytes):
         return {"type": "file", "file": {"filename": "report.pdf", "file_data": as_url(source), **options}}
     return {"type": "file", "file": {"file_url": source, **options}}
+
+
+def font(name="Helvetica", entries=""):
+    return f"/Resources<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/{name}{entries}>>>>>>"
+
+
+def text_page(*lines, hidden=False):
+    """A US Letter page in 10-point Courier. A line is its text, or that with its left edge and its height."""
+    placed = (line if isinstance(line, tuple) else (line, 50, 740 - 12 * row) for row, line in enumerate(lines))
+    shown = "".join(f"1 0 0 1 {x} {y} Tm ({text}) Tj " for text, x, y in placed)
+    return pdf(f"BT /F 10 Tf {3 * hidden} Tr {shown}ET", box="0 0 612 792", page=font("Courier"))

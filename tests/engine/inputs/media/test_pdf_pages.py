@@ -1,0 +1,249 @@
+"""A PDF's page is drawn whole, as from a clean file, or refused with the cause. It is never blank or short."""
+
+import os
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.engine.inputs.media import pdfs
+from tests.engine.inputs.media.files import quadrants, saved
+from tests.engine.inputs.media.pdfs import QUADRANT_CONTENT, file_part, font, greys, pdf, stream
+from tests.engine.inputs.shorthand import chat, refused, user
+from vl_engine.config.input_settings import InputSettings
+from vl_engine.config.settings import EngineSettings
+from vl_engine.errors import RequestError
+from vl_engine.inputs.media import pdf as pdf_module
+from vl_engine.inputs.media.documents import open_document
+
+NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 112, 3), np.uint8))
+JPEG, JPEG_2000 = saved(NOISE, "JPEG"), saved(NOISE, "JPEG2000")
+PACKED = zlib.compress(QUADRANT_CONTENT.encode(), 0)
+FIELD = "/FT/Tx/T(name)/V(Ada)/DA(/Helv 20 Tf 0 g)"
+ACRO_FORM = "/AcroForm<</Fields[3 0 R]>>"
+
+
+def drawn(data, number=1):
+    document = open_document(data, InputSettings(), "file")
+    [size] = document.page_sizes([number], 72, "file")
+    return document.pixels(number, size, (255, 255, 255), "file")
+
+
+def ink(data):
+    return (drawn(data) < 128).any(-1).sum()
+
+
+def scan(data, filters="/DCTDecode", size=(112, 56), box=(112, 56), **entries):
+    picture = "/Subtype/Image/Width {}/Height {}/ColorSpace/DeviceRGB/BitsPerComponent 8/Filter".format(*size)
+    content, resources = "{} 0 0 {} 0 0 cm /I Do".format(*box), "/Resources<</XObject<</I 3 0 R>>>>"
+    return pdf(content, page=resources, box="0 0 {} {}".format(*box), more=[stream(data, picture + filters)], **entries)
+
+
+def with_rows(rows):
+    place = JPEG.index(b"\xff\xc0") + 5
+    return JPEG[:place] + rows.to_bytes(2) + JPEG[place + 2 :]
+
+
+def packed_page(data):
+    return pdf("", more=[stream(data, "/Filter/FlateDecode")]).replace(b"/Contents 5 0 R", b"/Contents 3 0 R")
+
+
+def annotated(entries, *more, subtype="Widget", catalog=""):
+    annotation = f"<</Type/Annot/Subtype/{subtype}/F 4/Rect[6 8 106 48]{entries}>>"
+    return pdf("", page="/Annots[3 0 R]", more=[annotation, *more], catalog=catalog)
+
+
+def composite_text(codes, ordering, encoding, mode=0):
+    glyphs = f"/BaseFont/STSong-Light/CIDSystemInfo<</Registry(Adobe)/Ordering({ordering})/Supplement 4>>"
+    entries = f"/Encoding/{encoding}/DescendantFonts[<</Type/Font/Subtype/CIDFontType0{glyphs}>>]"
+    resources = font("STSong-Light", entries).replace("/Type1", "/Type0")
+    return pdf(f"BT {mode} Tr /F 30 Tf 10 10 Td <{codes}> Tj ET", page=resources)
+
+
+def test_a_field_shows_its_value_though_the_file_has_lost_its_form():
+    look = "/Subtype/Form/BBox[0 0 100 40]"
+    clean = drawn(annotated(FIELD, catalog=ACRO_FORM))
+    assert (clean < 128).any()
+    for flawed in (
+        annotated(FIELD),
+        annotated("/Parent 4 0 R", f"<<{FIELD}/Kids[3 0 R]>>"),
+        annotated(FIELD + "/AP<</N 4 0 R>>", stream("/Tx BMC EMC", look)),
+    ):
+        assert np.array_equal(drawn(flawed), clean)
+    own_look = FIELD + "/AP<</N 4 0 R>>", stream("BT /F 30 Tf 2 9 Td (Ada) Tj ET", look + font())
+    assert np.array_equal(drawn(annotated(*own_look)), drawn(annotated(*own_look, catalog=ACRO_FORM)))
+    assert ink(annotated("/FT/Btn/T(agreed)/V/Yes/AS/Yes/MK<</CA(4)>>/DA(/ZaDb 20 Tf 0 g)")) > 20
+
+
+def test_a_mended_page_keeps_its_hidden_layers_hidden():
+    layer = "/OCProperties<</OCGs[4 0 R]/D<</OFF[4 0 R]>>>>"
+    page = "/Annots[3 0 R]/Resources<</Properties<</L 4 0 R>>>>"
+    more = ["<</Subtype/Widget/FT/Tx/T(name)/Rect[0 0 9 9]>>", "<</Type/OCG/Name(draft)>>"]
+    assert not ink(pdf("/OC /L BDC 0 0 112 56 re f EMC", page=page, more=more, catalog=layer))
+
+
+@pytest.mark.parametrize(("subtype", "points"), [("Line", "/L"), ("PolyLine", "/Vertices"), ("Polygon", "/Vertices")])
+def test_a_line_that_brings_no_appearance_is_drawn(subtype, points):
+    page = drawn(annotated(f"{points}[6 28 106 28]/C[1 0 0]/BS<</W 4>>", subtype=subtype))
+    assert page[28, 50].tolist() == [255, 0, 0] and page[20, 50].tolist() == [255, 255, 255]
+
+
+def test_a_scan_whose_jpeg_states_a_wrong_height_or_lacks_its_end_marker_is_drawn_as_a_clean_one():
+    clean = drawn(scan(JPEG))
+    for data in (*map(with_rows, (65000, 65535, 100, 0)), JPEG[:-2], JPEG + bytes(100)):
+        assert np.array_equal(drawn(scan(data)), clean)
+    assert np.array_equal(drawn(scan(zlib.compress(with_rows(65000)), "[/FlateDecode/DCTDecode]")), clean)
+    assert np.array_equal(drawn(scan(JPEG, size=(112, 28))), clean)  # here the PDF is wrong, and the JPEG whole
+
+
+@pytest.mark.parametrize(("mode", "options"), [("CMYK", {}), ("L", {}), ("RGB", {"progressive": True})])
+def test_other_kinds_of_jpeg_are_checked_too(mode, options):
+    data = saved(NOISE.convert(mode), "JPEG", **options)
+    assert ink(scan(data))
+    with refused("JPEG picture in it is damaged"):
+        drawn(scan(data[: len(data) * 2 // 3]))
+
+
+@pytest.mark.parametrize("stated", [0, 1, 2])
+def test_every_page_is_read_whatever_the_count_says(stated):
+    data = greys(3).replace(b"/Count 3", b"/Count %d" % stated)
+    assert [item.page_count for item in chat(user(file_part(data))).media] == [3] * 3
+    assert [drawn(data, number)[0, 0, 0] for number in (1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_missing_page_does_not_shift_the_checks_of_those_after_it():
+    data = pdf("", "", "/I Do").replace(b"/Kids[3 0 R 5 0 R", b"/Kids[3 0 R 0 0 R")
+    with refused("Page 2 of file is missing"):
+        drawn(data, 2)
+    with refused("Page 3 of file .* missing from the file"):
+        drawn(data, 3)
+
+
+def test_a_user_unit_scales_the_page():
+    scaled = drawn(pdf(QUADRANT_CONTENT, page="/UserUnit 2"))
+    assert np.array_equal(scaled, np.array(quadrants(224, 112)))
+
+
+def test_a_small_page_is_drawn_large_enough_to_read_unless_dpi_is_given():
+    small_scan = scan(saved(Image.new("RGB", (900, 1500)), "JPEG"), size=(900, 1500), box=(108, 180))
+    for data, options, size in [
+        (small_scan, {}, (900, 1500)),
+        (small_scan, {"dpi": 144}, (216, 360)),
+        (scan(JPEG, size=(4000, 2000)), {}, (1584, 792)),
+        (pdf("BT /F 2 Tf (small print) Tj ET", page=font()), {}, (1584, 792)),
+        (pdf("0 0 1 1 re f " * 200), {}, (1584, 792)),
+        (pdf(QUADRANT_CONTENT), {}, (224, 112)),  # nothing in it is finer
+        (pdf("", page=font(), box="0 0 420 595"), {}, (840, 1190)),  # A5 is not small
+    ]:
+        assert chat(user(file_part(data, **options))).media[0].original_size == size
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (packed_page(PACKED[:40]), "its content is cut short"),
+        (packed_page(b"\xff" * 40), "its content is damaged"),
+        (packed_page(PACKED.replace(b"re f", b"re n")), "its content is damaged"),  # only its checksum tells
+        (pdf("(" + QUADRANT_CONTENT), "its content is damaged"),
+        (pdf("").replace(b"/Contents 4", b"/Contents 9"), "its content is missing"),
+        (scan(JPEG).replace(b"/I 3 0 R", b"/I 9 0 R"), "a picture .* is missing"),
+        (scan(JPEG[: len(JPEG) // 2]), "JPEG picture in it is damaged"),
+        (scan(b"junk" * 50), "JPEG picture in it is damaged"),
+        (scan(JPEG_2000[:2000], "/JPXDecode"), "JPEG 2000 picture in it is damaged"),
+        (scan(b"junk" * 50, "/JBIG2Decode"), "a picture in it is damaged"),
+        (scan(zlib.compress(bytes(3 * 112 * 28)), "/FlateDecode"), "a picture in it is cut short"),
+        (composite_text("00240025", "Identity", "Identity-H"), "font 'STSong-Light' is not embedded"),
+        (
+            pdf("/X Do", page="/Resources<</XObject<</X 3 0 R>>>>", more=[stream("/I Do", "/Subtype/Form")]),
+            "a picture .* is missing",
+        ),
+        (
+            pdf(
+                "BT /F 9 Tf (a) Tj ET",
+                page=font("Own", "/FontDescriptor<</FontFile 3 0 R>>"),
+                more=[stream(PACKED[:40], "/Filter/FlateDecode")],
+            ),
+            "its font 'Own' is cut short",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_page_that_cannot_be_drawn_whole_is_refused_with_the_cause(data, cause):
+    with refused(f"Page 1 of file cannot be drawn whole: .*{cause}"):
+        drawn(data)
+
+
+def test_flaws_that_lose_nothing_are_forgiven():
+    flusher = zlib.compressobj()
+    unended = flusher.compress(QUADRANT_CONTENT.encode()) + flusher.flush(zlib.Z_SYNC_FLUSH)
+    unused_junk = {"page": "/Resources<</XObject<</I 3 0 R>>>>", "more": [stream("junk", "/Filter/FlateDecode")]}
+    for data in (packed_page(PACKED[:-4]), packed_page(unended), pdf(QUADRANT_CONTENT, **unused_junk)):
+        assert np.array_equal(drawn(data), drawn(pdf(QUADRANT_CONTENT)))
+
+
+@pytest.mark.parametrize(
+    ("data", "letter"),
+    [
+        (composite_text("4E2D", "GB1", "UniGB-UCS2-H"), "4E2D"),
+        (pdf("BT /F 30 Tf 10 10 Td (A) Tj ET", page=font(entries="/Encoding<</Differences[65/ccaron]>>")), "010D"),
+        (annotated(FIELD.replace("(Ada)", "<FEFF4E2D>"), catalog=ACRO_FORM), "4E2D"),
+    ],
+    ids=["Chinese", "Czech", "field"],
+)
+def test_a_letter_whose_font_is_not_embedded_is_drawn_or_else_named(data, letter):
+    """Which of the two depends on the machine's fonts."""
+    try:
+        outcome = ink(data) > 20
+    except RequestError as error:
+        outcome = "Page 1 of file" in str(error) and f"U+{letter}" in str(error)
+    assert outcome
+
+
+def test_hidden_text_and_glyphs_that_are_drawings_need_no_font():
+    assert not ink(composite_text("4E2D", "GB1", "UniGB-UCS2-H", mode=3))
+    entries = (
+        "/FontBBox[0 0 1 1]/FontMatrix[1 0 0 1 0 0]/FirstChar 65/LastChar 65/Widths[1]"
+        "/Encoding<</Differences[65/alpha]>>/CharProcs<</alpha 3 0 R>>/ToUnicode 4 0 R"
+    )
+    more = [stream("1 0 0 0 1 1 d1 0 0 1 1 re f"), stream("1 beginbfchar <41> <03B1> endbfchar")]
+    assert ink(pdf("BT /F 20 Tf 9 9 Td (A) Tj ET", page=font("Own", entries).replace("/Type1", "/Type3"), more=more))
+
+
+def test_the_text_layer_says_how_its_words_lie():
+    data = pdfs.text_page(
+        "A line that is full wraps, and one that ends in a hy-",
+        "phen is joined to the next, whatever its length may be",
+        "in letters.",
+        ("Boats", 50, 650),
+        ("40", 200, 650),
+    )
+    assert open_document(data, InputSettings(), "file").text_layers([1]) == [
+        "A line that is full wraps, and one that ends in a hy\vphen is joined to the next, whatever its length may be"
+        "\rin letters.\nBoats\t40"
+    ]
+    assert open_document(data, EngineSettings(model="any", enable_speculation=False), "file").text_layers([1]) == [""]
+
+
+def test_a_huge_text_layer_is_cut_and_a_slow_one_is_given_up_once(monkeypatch):
+    huge = pdfs.text_page(*((f"word {number} " * 8, 50, number % 700) for number in range(600)))
+    [text] = open_document(huge, InputSettings(), "file").text_layers([1])
+    assert 10_000 < len(text) <= 2**14
+
+    monkeypatch.setattr(pdf_module, "_TEXT_LIMIT_S", 0.05)
+    slow = open_document(pdfs.endless() + b"% in no cache yet", InputSettings(), "file")
+    assert slow.text_layers([2]) == [""]
+    monkeypatch.setattr(pdf_module.Pdf, "_call", lambda *_, **__: pytest.fail("read again"))
+    assert slow.text_layers([2]) == [""]
+
+
+def test_the_pool_is_crowded_by_the_cores_that_this_process_may_use(monkeypatch):
+    pool, waits = pdf_module._RendererPool(), []
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr(pdf_module, "_CROWDED_WAIT_S", 1000)
+    monkeypatch.setattr(pool, "_take_idle", lambda _, seconds: waits.append(seconds))
+    with pool.lend(b"") as first, pool.lend(b"") as second:
+        first.stop()
+        second.stop()
+    assert waits[1] < 1 < waits[3]

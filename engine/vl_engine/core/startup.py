@@ -128,7 +128,8 @@ class RankStartup:
         executor.ping()
         core = make_core(send)
         if settings.enable_speculation:  # not in the warm-up, whose steps are timed as plain ones
-            core.proposer = Speculator(settings, self._checkpoint.eos_token_ids, limits.max_logits)
+            eos_ids, vocab_size = self._checkpoint.eos_token_ids, self._checkpoint.config.vocab_size
+            core.proposer = Speculator(settings, eos_ids, limits.max_logits, lambda: factory.tokenizer, vocab_size)
         if rates:
             core.rates.start_from(*rates)
         info = EngineInfo(

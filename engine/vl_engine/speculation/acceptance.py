@@ -7,6 +7,8 @@ figures cost no device time, and stay up to date while no draft is worth checkin
 # By the length of a match: 1, 2, 3, 4 to 7, 8 to 15, and more.
 TEXT_PRIORS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.93)
 PREDICTION_PRIORS = (0.4, 0.55, 0.7, 0.85, 0.93, 0.97)
+WITHIN_BLOCK_PRIORS = (0.3, 0.5, 0.7, 0.85, 0.95, 0.98)  # of a text layer's next word
+BETWEEN_BLOCKS_PRIORS = (0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
 _BUCKETS = (0, 0, 1, 2, *[3] * 4, *[4] * 8)
 _ENGINE_PACE = 0.005

@@ -1,4 +1,4 @@
-"""Writes one sequence's draft, from what its grammar forces and what its best source guesses."""
+"""Writes one sequence's draft, from what its grammar forces and what its sources guess."""
 
 import time
 from collections.abc import Iterator, Set
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from vl_engine.errors import RequestError
 from vl_engine.sampling.constraint import Constraint
 from vl_engine.scheduler.sequence import Sequence
-from vl_engine.speculation.matching import Match, as_text
-from vl_engine.speculation.sources import Source
+from vl_engine.speculation.matching import as_text
+from vl_engine.speculation.sources import Guess, Source
 
 _NO_GUESS = -1, 0.0
 # The CPU time that walking a sequence's grammar may take: at first, and more for each token. Every stream waits for it.
@@ -56,14 +56,14 @@ class Drafter:
                 source.follow(self._tokens, new)
 
     def _write(self, draft: Draft, most: int, least_chance: float, fork: Constraint | None) -> None:
-        guesses = self._best_guesses([source.match for source in self._sources])
+        guesses = _likeliest([source.guesses(least_chance) for source in self._sources])
         forced: list[int] = []
         chance, strayed = 1.0, False
         while len(draft.token_ids) < most:
             forced = forced or (fork.forced() if fork else [])
             if strayed and not forced:  # the grammar has left the match
                 tokens, strayed = self._tokens + as_text(draft.token_ids), False
-                guesses = self._best_guesses([source.find(tokens) for source in self._sources])
+                guesses = _likeliest([source.guesses_after(tokens) for source in self._sources])
             token, factor = next(guesses, _NO_GUESS)
             if forced:
                 strayed |= token != forced[0]
@@ -77,10 +77,10 @@ class Drafter:
             draft.token_ids.append(token)
             draft.chances.append(chance)
 
-    def _best_guesses(self, matches: list[Match | None]) -> Iterator[tuple[int, float]]:
-        guesses: Iterator[tuple[int, float]] = iter(())
-        best = 0.0
-        for source, match in zip(self._sources, matches, strict=True):
-            if match and (chance := source.acceptance.chance(match.length)) > best:
-                best, guesses = chance, source.guesses(match)
-        return guesses
+
+def _likeliest(sources: list[Iterator[Guess]]) -> Iterator[Guess]:
+    """The likeliest token at each position, among the sources whose guesses have all been taken so far."""
+    while offers := [(guess, source) for source in sources if (guess := next(source, None))]:
+        token, chance = max((guess for guess, _ in offers), key=lambda guess: guess[1])
+        yield token, chance
+        sources = [source for guess, source in offers if guess[0] == token]

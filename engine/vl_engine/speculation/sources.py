@@ -3,6 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from vl_engine.config.speculative import MAX_DRAFT_TOKENS, SpeculativeConfig
 from vl_engine.speculation.acceptance import Acceptance
@@ -14,8 +15,22 @@ _LONGEST_IN_PREDICTION = 32
 _NEARBY, _NEARBY_WORTH = 16, 2  # a match that close to where the two last agreed counts as so much longer
 
 
-class Source(ABC):
-    """It follows a match for as long as the answer does, and searches only when they part."""
+Guess = tuple[int, float]  # a next token, with the chance that it is right if those before it are
+
+
+class Source(Protocol):
+    def follow(self, tokens: str, new: str) -> None:
+        """The sequence's `tokens` now end with `new`."""
+
+    def guesses(self, least_chance: float) -> Iterator[Guess]:
+        """It may stop once all of them together are less likely than `least_chance`."""
+
+    def guesses_after(self, tokens: str) -> Iterator[Guess]:
+        """For the sequence's tokens and then some that a grammar forces."""
+
+
+class MatchingSource(ABC):
+    """A `Source` that follows a match for as long as the answer does, and searches only when they part."""
 
     def __init__(self, acceptance: Acceptance, spec_factor: float | None = None) -> None:
         self.acceptance, self._spec_factor = acceptance, spec_factor
@@ -26,11 +41,17 @@ class Source(ABC):
         """The best match for a sequence with these tokens."""
 
     def follow(self, tokens: str, new: str) -> None:
-        """`tokens` now end with `new`."""
         self.match = (self.match and self._extended(self.match, new)) or self.find(tokens)
 
-    def guesses(self, match: Match) -> Iterator[tuple[int, float]]:
-        """Each next token, with the chance that it is right if those before it are."""
+    def guesses(self, least_chance: float) -> Iterator[Guess]:
+        return self._guesses(self.match)
+
+    def guesses_after(self, tokens: str) -> Iterator[Guess]:
+        return self._guesses(self.find(tokens))
+
+    def _guesses(self, match: Match | None) -> Iterator[Guess]:
+        if match is None:
+            return
         most = int(self._spec_factor * match.length) if self._spec_factor else MAX_DRAFT_TOKENS
         for length, token in zip(range(match.length, match.length + most), self._continuation(match), strict=False):
             yield ord(token), self.acceptance.chance(length)
@@ -49,7 +70,7 @@ class Source(ABC):
         return Match(text, position, length)
 
 
-class OwnTokens(Source):
+class OwnTokens(MatchingSource):
     """The prompt and the answer so far."""
 
     def __init__(self, acceptance: Acceptance, config: SpeculativeConfig) -> None:
@@ -69,7 +90,7 @@ class OwnTokens(Source):
         return itertools.cycle(super()._continuation(match))
 
 
-class EarlierAnswer(Source):
+class EarlierAnswer(MatchingSource):
     def __init__(self, acceptance: Acceptance, config: SpeculativeConfig, answers: AnswerIndex, scope: bytes) -> None:
         super().__init__(acceptance, config.suffix_decoding_max_spec_factor)
         self._answers, self._scope = answers, scope
@@ -79,7 +100,7 @@ class EarlierAnswer(Source):
         return self._answers.find(self._scope, tokens, *self._lengths)
 
 
-class PredictedText(Source):
+class PredictedText(MatchingSource):
     """After a difference it takes the longest match, and among equals the first from where the two last agreed."""
 
     def __init__(self, acceptance: Acceptance, text: str) -> None:

@@ -1,18 +1,28 @@
 """The engine's `Proposer`: it keeps a drafter for each sequence, and the earlier answers that they share."""
 
 import math
-from collections.abc import Set
+from collections.abc import Callable, Set
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.config.speculative import SpeculativeConfig
+from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.protocol.text_layer import BLOCK_END, MAX_CHARACTERS
 from vl_engine.scheduler.sequence import Sequence
-from vl_engine.speculation.acceptance import PREDICTION_PRIORS, TEXT_PRIORS, Acceptance, PredictionAcceptance
+from vl_engine.speculation.acceptance import (
+    BETWEEN_BLOCKS_PRIORS,
+    PREDICTION_PRIORS,
+    TEXT_PRIORS,
+    WITHIN_BLOCK_PRIORS,
+    Acceptance,
+    PredictionAcceptance,
+)
 from vl_engine.speculation.drafter import Drafter
 from vl_engine.speculation.earlier_answers import AnswerIndex
 from vl_engine.speculation.matching import OPENING, as_text
 from vl_engine.speculation.policy import break_even, draft_lengths
 from vl_engine.speculation.proposer import StepCost
 from vl_engine.speculation.sources import EarlierAnswer, OwnTokens, PredictedText, Source
+from vl_engine.speculation.text_layer import TextLayer
 
 _FULL_LOAD = 0.9  # the chance to break even. Above it not even certain drafts gain much, so none is looked for
 # After a search that finds nothing worth checking, the next waits until searches take a small share of the time.
@@ -20,13 +30,23 @@ _SEARCH_S, _SEARCH_SHARE = 5e-5, 0.03  # of the host, for each sequence
 
 
 class Speculator:
-    def __init__(self, settings: EngineSettings, eos_ids: Set[int], max_logits: int) -> None:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        eos_ids: Set[int],
+        max_logits: int,
+        tokenizer: Callable[[], Tokenizer],
+        vocab_size: int,
+    ) -> None:
+        """`tokenizer` is called only for a prompt that has a text layer."""
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._config = config = SpeculativeConfig(**settings.speculative_config)
         self._eos_ids, self._max_logits = eos_ids, max_logits
         self._drafters: dict[Sequence, Drafter] = {}
         self._rested_s = math.inf  # since the last search, if that found nothing
         self._own_rates, self._earlier_rates = list(TEXT_PRIORS), list(TEXT_PRIORS)
         self._prediction_rates = list(PREDICTION_PRIORS)
+        self._page_rates = list(WITHIN_BLOCK_PRIORS), list(BETWEEN_BLOCKS_PRIORS)
         # Whoever turns prefix caching off wants no request's speed to depend on what another held.
         shares = config.method == "suffix" and settings.enable_prefix_caching
         kept = config.suffix_decoding_max_cached_requests
@@ -74,4 +94,7 @@ class Speculator:
             opening = sequence.tokens[max(sequence.prompt_len - OPENING, 0) : sequence.prompt_len]
             text = as_text([*opening, *sequence.prediction])
             sources.append(PredictedText(PredictionAcceptance(self._prediction_rates), text))
+        if pages := [span.media.text_layer for span in sequence.spans if span.media.text_layer and not span.first_row]:
+            text = BLOCK_END.join(pages)[-MAX_CHARACTERS:]
+            sources.append(TextLayer(text, self._tokenizer(), self._vocab_size, *map(Acceptance, self._page_rates)))
         return sources

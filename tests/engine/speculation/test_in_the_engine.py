@@ -26,7 +26,9 @@ def harness(request, tiny_checkpoint):
 def answer(harness, monkeypatch):
     """Returns the new tokens, and the steps that they took. The costs are fixed, so that no clock decides a test."""
     monkeypatch.setattr(RateEstimator, "step_cost", lambda *_: StepCost(0.02, 0.001, 0.001))
-    speculator = Speculator(harness.settings, harness.checkpoint.eos_token_ids, harness.limits.max_logits)
+    speculator = Speculator(
+        harness.settings, harness.checkpoint.eos_token_ids, harness.limits.max_logits, pytest.fail, 0
+    )
     post = harness.core.post
 
     def answer(params=PARAMS, *, drafts=True, salt=b"", prediction=(), delivered=()):

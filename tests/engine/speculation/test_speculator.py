@@ -29,7 +29,7 @@ PROMPT = [1, 2, 3]
 
 def speculator(enable_prefix_caching=True, **config):
     settings = EngineSettings(model="demo", speculative_config=config, enable_prefix_caching=enable_prefix_caching)
-    return Speculator(settings, {EOS}, max_logits=512)
+    return Speculator(settings, {EOS}, max_logits=512, tokenizer=pytest.fail, vocab_size=0)
 
 
 def sequence(prompt=PROMPT, salt=b"", **fields):

@@ -4,7 +4,7 @@ import pytest
 
 from testbed.standins.pictures import data_url, picture
 from tests.engine.inputs.media import pdfs
-from tests.engine.inputs.shorthand import chat, image_part, refused, user
+from tests.engine.inputs.shorthand import builder, chat, image_part, opened, refused, user
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES
 
 URL, OTHER = data_url(picture(0), "jpeg"), data_url(picture(1))
@@ -75,6 +75,20 @@ def test_an_assistants_refusal_and_ollamas_thinking_are_read():
 def test_other_content_in_a_message_is_refused(message, param):
     with refused(None, f"messages[0].{param}"):
         chat([HELLO[0] | message])
+
+
+def test_a_template_that_reads_only_lists_of_parts_gets_plain_text_as_one():
+    template = "{% for each in messages %}{% for part in each.content %}{{ part.text }}{% endfor %};{% endfor %}"
+    messages = [*HELLO, {"role": "system", "content": "Be brief."}, *user("Go ", "on.")]
+    assert opened()[1].decode(chat(messages, builder(chat_template=template)).token_ids) == "Hello;Be brief.;Go on.;"
+
+
+def test_content_in_a_variable_that_the_template_does_not_read_is_refused():
+    variables = {"documents": ["Facts."], "enable_thinking": False}
+    with refused("would not reach the model", "chat_template_kwargs.documents"):
+        chat(HELLO, chat_template_kwargs=variables)
+    prompt = chat(HELLO, builder(chat_template="{{ documents[0] }}"), chat_template_kwargs=variables)
+    assert opened()[1].decode(prompt.token_ids) == "Facts."
 
 
 BODIES = {

@@ -14,8 +14,9 @@ import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vl_engine.errors import RequestError, StartupError
-from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation
+from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.tools import inline_tools
+from vl_engine.inputs.prompts.unread import refuse_unread
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.tokenizer import Tokenizer, unshield
 
@@ -41,10 +42,12 @@ class ChatTemplate:
         source = _read_override(override) if override else _find(checkpoint, config)
         try:
             self._template = environment.from_string(source) if source else None
-            self._takes_tools = "tools" in jinja2.meta.find_undeclared_variables(environment.parse(source or ""))
+            self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source or ""))
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
-        self._drops_later_system = self._template is not None and _drops_later_system(self._template)
+        self._needs_parts = self._drops_last(["user"], as_parts=False)  # it reads text only from a list of parts
+        # As Qwen3-VL Instruct's does.
+        self._drops_later_system = self._drops_last(["system", "user", "system"], self._needs_parts)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt's text. Special tokens in the request's own strings are shielded: see `Tokenizer.shield`."""
@@ -55,7 +58,8 @@ class ChatTemplate:
             raise RequestError("This model has no chat template. Start the server with chat_template.", "messages")
         if taken := sorted(self._reserved.intersection(variables)):
             raise RequestError(f"chat_template_kwargs cannot set {taken[0]}.", "chat_template_kwargs")
-        if not self._takes_tools:
+        refuse_unread(variables, self._variables, "chat_template_kwargs")
+        if "tools" not in self._variables:
             messages, tools = inline_tools(messages, tools), ()
         try:
             values = self._shielded({**variables, "messages": messages, "tools": tools or None})
@@ -63,6 +67,8 @@ class ChatTemplate:
                 _mark_end(values["messages"][-1])
             if self._drops_later_system:
                 values["messages"][1:] = map(_system_as_user, values["messages"][1:])
+            if self._needs_parts:
+                values["messages"] = list(map(_with_parts, values["messages"]))
             text = self._template.render(values, add_generation_prompt=add_generation_prompt)
         except RequestError:
             raise
@@ -76,6 +82,16 @@ class ChatTemplate:
         if continue_final_message and _END not in text:
             raise RequestError("The chat template does not keep the final message.", "continue_final_message")
         return text.partition(_END)[0]
+
+    def _drops_last(self, roles: list[Role], as_parts: bool) -> bool:
+        """Whether it leaves out the text of a message with the last of these roles, without a word."""
+        messages = [ChatMessage(role=role, content="a") for role in (*roles, "user")]
+        messages[-2]["content"] = _END
+        shown = list(map(_with_parts, messages)) if as_parts else messages
+        try:
+            return self._template is not None and _END not in self._template.render(messages=shown)
+        except Exception:  # then it refuses such a request too
+            return False
 
     def _shielded(self, value: Any) -> Any:
         if isinstance(value, str):
@@ -109,13 +125,9 @@ def _mark_end(message: ChatMessage) -> None:
         message["content"].append({"type": "text", "text": _END})
 
 
-def _drops_later_system(template: jinja2.Template) -> bool:
-    """Whether it leaves out every system message but the first, without a word, as Qwen3-VL Instruct's does."""
-    turns = (("system", "a"), ("user", "b"), ("system", _SYSTEM), ("user", "c"))
-    try:
-        return _SYSTEM not in template.render(messages=[{"role": role, "content": text} for role, text in turns])
-    except Exception:  # then it refuses such a request too
-        return False
+def _with_parts(message: ChatMessage) -> ChatMessage:
+    content = message["content"]
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _system_as_user(message: ChatMessage) -> ChatMessage:

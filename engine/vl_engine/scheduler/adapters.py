@@ -23,7 +23,8 @@ class AdapterQueue:
     """Adapters get slots in the order in which they began to wait.
 
     One that finds no idle slot claims the one that was filled longest ago. That slot then takes no new sequence, so it
-    drains, and busy adapters cannot starve a waiting one. The other slots and the base model go on meanwhile.
+    drains, and busy adapters cannot starve a waiting one. The other slots and the base model go on meanwhile: an
+    adapter whose own slot has been claimed claims no other, and waits until it has lost that slot or finds an idle one.
     """
 
     def __init__(self, slots: int, host_capacity: int) -> None:
@@ -54,12 +55,12 @@ class AdapterQueue:
         """The waiting adapters that can start now. A slot that holds another adapter must be filled first."""
         unclaimed = sorted(self.slots, key=lambda slot: (slot.holders > 0, slot.digest in self.waiting, slot.since))
         unclaimed.sort(key=lambda slot: slot.since if slot.holders else 0)  # so that a claim stays on one slot
-        assigned = []
+        assigned, in_use = [], {slot.digest for slot in self.slots if slot.holders}
         for digest in self.waiting:
             if not unclaimed:
                 break
             slot = next((slot for slot in unclaimed if slot.digest == digest), None)
-            if slot or self.on_host.get(digest):
+            if slot or (self.on_host.get(digest) and not (digest in in_use and unclaimed[0].holders)):
                 unclaimed.remove(slot := slot or unclaimed[0])
                 if slot.digest == digest or not slot.holders:
                     assigned.append((digest, slot))

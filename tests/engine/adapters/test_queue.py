@@ -13,6 +13,23 @@ class Waiting(SimpleNamespace):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
 
+def test_a_fifth_adapter_holds_up_only_the_slot_that_it_claims():
+    queue = AdapterQueue(slots=4, host_capacity=5)
+    adapters = [Adapter(str(n), "", bytes([n]), b"", 8, 0) for n in range(5)]
+    queue.on_host.update((adapter.digest, True) for adapter in adapters)
+
+    def started(*numbers):
+        for number in numbers:
+            queue.add(Waiting(adapter=adapters[number], adapter_slot=-1))
+        return [sequence for digest, slot in queue.assign() for sequence in queue.start(digest, slot)]
+
+    long_answers = started(0, 1, 2, 3)
+    assert [sequence.adapter.name for sequence in started(4, 0, 1, 2, 3)] == ["1", "2", "3"]
+    queue.remove(long_answers[0])
+    assert [sequence.adapter.name for sequence in started()] == ["4"]
+    assert [sequence.adapter.name for sequence in started(1, 2, 3, 4)] == ["2", "3", "4"]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_busy_adapters_starve_none_and_no_slot_in_use_is_refilled(seed):
     rng, queue, length = random.Random(seed), AdapterQueue(slots=4, host_capacity=5), 6

@@ -7,10 +7,14 @@ from itertools import groupby
 from typing import Any
 
 from vl_engine.frontend.events import ToolCallDelta
+from vl_engine.frontend.json_repair import JsonRepairer, repair_json
 from vl_engine.inputs.prompts.conversation import ToolSet
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*+")\s*,\s*"arguments"\s*:\s*(?=\{)')
+_BEFORE_OBJECT = re.compile(r"\s*+(?:\[\s*+|```(?:json)?\s*+)?(?=\{)")  # a list of calls, or a code fence
+_TAG = re.compile(f"{_CLOSE}|(?={_OPEN})")  # it ends a block
+_CALL_END = "}],` \t\r\n"  # the characters that may lie between a call's arguments and that
 
 
 Segment = str | ToolCallDelta  # a string is content
@@ -31,7 +35,11 @@ class ToolCallParser:
         self._space = ""  # held back, in case a call follows it
         self._after_call = False
         self._muted = False  # in a call after the first, where only one is allowed
-        self._depth, self._in_string, self._escaped = 0, False, False  # within the arguments
+        self._opening = ""  # what came before the object being read, which is content if that is no call
+        self._repairer = JsonRepairer()  # of that object, or of its arguments
+        self._object: list[str] = []  # its repaired text, until it is known to be a call
+        self._read = 0  # how much of `_text` that stands for
+        self._strings_hold_tags = True  # until that has been assumed in vain: each time costs a second reading
         self._segments: list[Segment] = []
 
     def push(self, text: str) -> list[Segment]:
@@ -42,12 +50,17 @@ class ToolCallParser:
         return segments
 
     def flush(self) -> list[Segment]:
-        if self._state == self._in_block:  # models sometimes end without the closing tag
-            self._whole_block(self._text, closing="")
+        if self._state == self._in_object:
+            self._give_up_object()
+            return self.push("") + self.flush()
+        if self._state == self._in_arguments:
+            self._delta(None, self._repairer.rest)
+        elif self._state == self._in_block:
+            self._content(self._opening + self._text)
         elif self._state == self._in_content:
             self._content(self._text)
-        elif self._state == self._in_arguments:
-            self._delta(None, self._text)
+        elif not _CLOSE.startswith(words := self._after_end_of_call()) and not words.startswith('"'):
+            self._content(words)  # models sometimes go on without the closing tag
         if self._space:
             self._segments.append(self._space)
         self._text = self._space = ""
@@ -56,60 +69,76 @@ class ToolCallParser:
     def _in_content(self) -> bool:
         before, found, self._text = self._text.partition(_OPEN)
         if found:
-            self._state = self._in_block
+            self._opening, self._state = _OPEN, self._in_block
         elif (start := before.rfind("<")) >= 0 and _OPEN.startswith(before[start:]):
             before, self._text = before[:start], before[start:]
         self._content(before)
         return bool(found)
 
     def _in_block(self) -> bool:
-        body, closed, rest = self._text.partition(_CLOSE)
-        head = _HEAD.match(body)
+        """Up to the block's first object. If it does not begin with one, it is content up to the next tag."""
+        if before := _BEFORE_OBJECT.match(self._text):
+            self._opening, self._text = self._opening + before[0], self._text[before.end() :]
+            self._repairer, self._object, self._read, self._state = JsonRepairer(), [], 0, self._in_object
+            return True
+        if tag := _TAG.search(self._text):
+            self._content(self._opening + self._text[: tag.end()])
+            self._text, self._state = self._text[tag.end() :], self._in_content
+        return bool(tag)
+
+    def _in_object(self) -> bool:
+        """Until its arguments can be streamed or, its keys being in another order, say, until it ends."""
+        head = _HEAD.match(self._text)
         if head and self._is_offered(name := _parsed(head[1])):
             self._begin(name, "")
-            self._text, self._state = self._text[head.end() :], self._in_arguments
-            self._depth, self._in_string, self._escaped = 0, False, False
+            self._text, self._repairer, self._state = self._text[head.end() :], JsonRepairer(), self._in_arguments
             return True
-        if closed:
-            self._whole_block(body, _CLOSE)
-            self._text, self._state = rest, self._in_content
-        return bool(closed)
+        tag = None if self._strings_hold_tags else _TAG.search(self._text)
+        end = tag.start() + 1 if tag else len(self._text)
+        self._object.append(self._repairer.push(self._text[self._read : end]))
+        self._read = end
+        if self._repairer.ended and self._begin_whole(_parsed("".join(self._object))):
+            self._text, self._state = self._text[end - len(self._repairer.rest) :], self._in_tail
+        elif self._repairer.ended or tag:
+            self._give_up_object()
+        return self._state != self._in_object
+
+    def _give_up_object(self) -> None:
+        """It is no call. A tag in it may have ended its block after all, so the text is read again, as content."""
+        if _TAG.search(self._text, 0, self._read - len(self._repairer.rest)):
+            self._strings_hold_tags = False
+        self._content(self._opening)
+        self._state = self._in_content
 
     def _in_arguments(self) -> bool:
         """Streams up to the brace that closes the arguments, or to a tag outside their strings."""
-        end = len(self._text)
-        for index, character in enumerate(self._text):
-            if self._escaped:
-                self._escaped = False
-            elif character == '"':
-                self._in_string = not self._in_string
-            elif self._in_string:
-                self._escaped = character == "\\"
-            else:
-                self._depth += (character == "{") - (character == "}")
-                if not self._depth or character == "<":
-                    end, self._state = index + (character != "<"), self._in_tail
-                    break
-        self._delta(None, self._text[:end])
-        self._text = self._text[end:]
-        return self._state == self._in_tail
+        self._delta(None, self._repairer.push(self._text))
+        self._text = ""
+        if self._repairer.ended:
+            self._text, self._state = self._repairer.rest, self._in_tail
+        return self._repairer.ended
 
     def _in_tail(self) -> bool:
-        if tag := re.search(f"{_CLOSE}|(?={_OPEN})", self._text):
+        """After a call: the end of its block, or another call in it."""
+        if (words := self._after_end_of_call()).startswith("{"):
+            self._opening, self._text, self._state = "", words, self._in_block
+        elif tag := _TAG.search(self._text):
             self._text, self._state = self._text[tag.end() :], self._in_content
-        else:
-            self._text = self._text[-len(_CLOSE) :]
-        return bool(tag)
+        return self._state != self._in_tail
 
-    def _whole_block(self, body: str, closing: str) -> None:
-        """A block that could not be streamed, its keys being in another order, say."""
-        call = _parsed(body)
-        if isinstance(call, dict) and self._is_offered(call.get("name")):
-            arguments = call.get("arguments", call.get("parameters")) or {}
-            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            self._begin(call["name"], text.encode(errors="backslashreplace").decode())
-        else:
-            self._content(_OPEN + body + closing)
+    def _after_end_of_call(self) -> str:
+        return self._text.lstrip(_CALL_END)
+
+    def _begin_whole(self, call: Any) -> bool:
+        """Returns whether it is a call."""
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):  # in OpenAI's form
+            call = call["function"]
+        if not (isinstance(call, dict) and self._is_offered(call.get("name"))):
+            return False
+        arguments = call.get("arguments", call.get("parameters")) or {}
+        text = repair_json(arguments) if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        self._begin(call["name"], text.encode(errors="backslashreplace").decode())
+        return True
 
     def _is_offered(self, name: Any) -> bool:
         return isinstance(name, str) and name in self._names

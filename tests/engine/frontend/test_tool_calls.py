@@ -42,12 +42,49 @@ def streamed(text, step):
         ('<tool_call>{"name": "zoom"}', "", [("zoom", "{}")]),
         ('<tool_call>{"name": "zoom", "arguments": {"a": "cut sho', "", [("zoom", '{"a": "cut sho')]),
         (block("other", "{}"), block("other", "{}"), []),
+        (
+            '<tool_call>{"arguments": {"a": "</tool_call>"}, "name": "zoom"}</tool_call>',
+            "",
+            [("zoom", '{"a": "</tool_call>"}')],
+        ),
+        ("<tool_call>{'name': 'zoom', 'arguments': {'a': 1}}</tool_call>", "", [("zoom", '{"a": 1}')]),
+        ('<tool_call>{"function": {"name": "zoom"}}</tool_call>', "", [("zoom", "{}")]),
+        ('<tool_call>{"name": "zoom"}\nDone.', "Done.", [("zoom", "{}")]),
+        (f'<tool_call>{{"name": "zoom"}}\n{block("天气", "{}")}', "", [("zoom", "{}"), ("天气", "{}")]),
+        (block("zoom", '{}}\n{"name": "天气", "arguments": {}'), "", [("zoom", "{}"), ("天气", "{}")]),
+        ('<tool_call>[{"name": "zoom"}, {"name": "天气"}]</tool_call>', "", [("zoom", "{}"), ("天气", "{}")]),
+        (f"I write <tool_call> now.\n{block('zoom', '{}')}", "I write <tool_call> now.", [("zoom", "{}")]),
+        (f'<tool_call>{{"na</tool_call>{block("zoom", "{}")}', '<tool_call>{"na</tool_call>', [("zoom", "{}")]),
         ("Write <tool_call> and </tool_call>.", "Write <tool_call> and </tool_call>.", []),
         ('<tool_call>{"na', '<tool_call>{"na', []),
     ],
 )
 def test_calls_are_parted_from_content(text, content, calls):
     assert parse_tool_calls(text, TOOLS) == streamed(text, 1) == (content, [ToolCall(*call) for call in calls])
+
+
+@pytest.mark.parametrize(
+    "written, meant",
+    [
+        ('{"a": "one\ntwo\tthree\r\x01"}', {"a": "one\ntwo\tthree\r\x01"}),
+        (r'{"a": "C:\users\d+ \u00e9 it\'s"}', {"a": r"C:\users\d+ é it's"}),
+        (
+            """{'a': 'say "hi"', 'b': [True, None, ], "True": "None,}",\n}""",
+            {"a": 'say "hi"', "b": [True, None], "True": "None,}"},
+        ),
+        ('{"a": [1, 2}', {"a": [1, 2]}),
+    ],
+)
+def test_arguments_are_json_wherever_their_meaning_is_plain(written, meant):
+    name_last = f'<tool_call>{{"arguments": {written}, "name": "zoom"}}</tool_call>'
+    for text in (block("zoom", written), name_last, block("zoom", json.dumps(written))):
+        for content, [call] in (parse_tool_calls(text, TOOLS), streamed(text, 1)):
+            assert (content, json.loads(call.arguments)) == ("", meant)
+
+
+def test_brackets_left_open_at_the_closing_tag_are_closed():
+    _, [call] = streamed('<tool_call>{"name": "zoom", "arguments": {"a": [1\n</tool_call>', 1)
+    assert json.loads(call.arguments) == {"a": [1]}
 
 
 def test_arguments_stream_before_the_call_ends():
@@ -84,7 +121,7 @@ SCRAPS = [
 ]
 
 
-@given(st.lists(st.sampled_from([*SCRAPS, *'{}"\\< \nx']), max_size=20).map("".join), st.integers(1, 9))
+@given(st.lists(st.sampled_from([*SCRAPS, "True", *"{}[],\"'\\< \nxu`"]), max_size=20).map("".join), st.integers(1, 9))
 @settings(max_examples=500)
 def test_any_text_parses_the_same_however_it_is_cut(text, step):
     content, calls = streamed(text, step)

@@ -14,9 +14,12 @@ class Region:
 
     kind: RegionKind
     label: str | None
-    coordinates: tuple[float, ...]  # x, y of a point; of a box's top left and bottom right; of a quad's four corners
-    media_index: int  # among the prompt's images and videos
+    # x, y of a point; of a box's top left and bottom right; of a quad's four corners. Empty if the picture is not
+    # known, and the prompt's differ in size.
+    coordinates: tuple[float, ...]
+    media_index: int | None  # among the prompt's images and videos; None if there are several, and nothing says which
     page: int | None = None  # of a PDF or a TIFF, counted from 1
+    time: float | None = None  # the second of a video, if the answer gives it
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,10 @@ class RegionObject(TypedDict):
 
     kind: Literal["box", "point", "quad"]
     label: str | None
-    coordinates: list[float]
-    media_index: int
+    coordinates: list[float]  # empty if the picture is not known, and the prompt's differ in size
+    media_index: int | None  # null if there are several pictures, and nothing says which
     page: int | None
+    time: NotRequired[float]  # the second of a video, if the answer gives it
 
 
 class TimingsObject(TypedDict):

@@ -1,94 +1,86 @@
-"""Finds the boxes, points and quads in an answer, and puts them in the pixels of the original image."""
+"""Finds the picture of each place that an answer names, and puts the place in the pixels of the original."""
 
-import json
-import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 from vl_engine.errors import RequestError
+from vl_engine.frontend.notations import AnswerReader, Mention
 from vl_engine.models.family import ModelFamily
-from vl_engine.outputs import Region, RegionKind
+from vl_engine.outputs import Region
 from vl_engine.protocol.request import Media, Prompt
 
-_KINDS: dict[int, RegionKind] = {2: "point", 4: "box", 8: "quad"}  # by the count of numbers
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?", re.ASCII)
-_STRING = r'"(?:[^"\\\n]|\\.){0,1000}+"'
-_NOTATIONS = re.compile(
-    r"<\|object_ref_start\|>(?P<reference>(?:(?!<\|).)*+)<\|object_ref_end\|>"
-    r"|<\|(?P<marker>box|quad)_start\|>(?P<marked>[^<]*+)<\|(?P=marker)_end\|>"
-    rf'|(?P<object>\{{(?:{_STRING}|[^{{}}"]++){{0,64}}+\}})'
-    r"|<points?(?P<attributes>\s[^<>]*+)>(?P<caption>[^<]*+)",
-    re.DOTALL,
-)
-_FIELD = re.compile(r"""["'](?:bbox_2d|point_2d|bbox|point)["']\s*:\s*(\[[^:\]]*+\])""")
-_LABEL = re.compile(rf"""["'](?:label|text_content|text)["']\s*:\s*({_STRING}|'[^']*+')""")
+# A request's regions are repeated for each of several pictures only while that makes at most this many.
+_MAX_REPEATED = 20_000
+
+_Scale = tuple[tuple[int, int], tuple[int, int]]  # a picture's width and height: in the model's units, and in pixels
 
 
 def region_media(prompt: Prompt, asked: Any) -> list[int]:
-    """The images and videos that regions are given for. An answer does not say which it means.
-
-    `asked` is the caller's regions_media_index: an index or a list of them. The default is the last image.
-    """
-    kinds = [item.kind for item in prompt.media]
+    """The caller's regions_media_index, an index or a list of them, as a list. It is empty if there is none."""
     if asked is None:
-        images = [index for index, kind in enumerate(kinds) if kind == "image"]
-        return (images or list(range(len(kinds))))[-1:]
+        return []
+    count = len(prompt.media)
     indices = asked if isinstance(asked, list | tuple) else [asked]
-    if not indices or not all(type(index) is int and -len(kinds) <= index < len(kinds) for index in indices):
+    if not indices or not all(type(index) is int and -count <= index < count for index in indices):
         raise RequestError(
-            f"regions_media_index must be an index among the prompt's {len(kinds)} image(s) and video(s), counted "
+            f"regions_media_index must be an index among the prompt's {count} image(s) and video(s), counted "
             "from 0, or a list of such indices.",
             "regions_media_index",
         )
-    return list(dict.fromkeys(index % len(kinds) for index in indices))
+    return list(dict.fromkeys(index % count for index in indices))
 
 
-def find_regions(text: str, prompt: Prompt, family: ModelFamily, indices: list[int] | None = None) -> list[Region]:
-    """Any model may write any of the notations; its family says what the numbers count."""
-    items, indices = prompt.media, indices or region_media(prompt, None)
-    found = list(_labelled_coordinates(text)) if indices else []
-    return [region for index in indices for region in _placed(found, items[index], index, family)]
+def find_regions(
+    text: str, prompt: Prompt, family: ModelFamily, indices: Sequence[int] = (), choices: int = 1
+) -> list[Region]:
+    """Any model may write any of the notations; its family says what the numbers count.
+
+    `indices` are from `region_media`, and `choices` is the request's `n`.
+    """
+    if not (media := prompt.media):
+        return []
+    answer = AnswerReader(text)
+    if len(indices) > 1 and len(answer.mentions) * len(indices) * choices > _MAX_REPEATED:
+        indices = ()
+    scales = [(family.box_extent(item), item.original_size) for item in media]
+    common_scale = scales[0] if len(set(scales)) == 1 else None
+    pictures, regions = _Pictures(media, indices, answer.page_breaks), []
+    for mention in answer.mentions:
+        kind, label, time = mention.kind, mention.label, mention.time
+        for index in (known := pictures.of(mention)):
+            regions.append(Region(kind, label, _in_pixels(mention, scales[index]), index, media[index].page, time))
+        if not known:
+            pixels = _in_pixels(mention, common_scale) if common_scale else ()
+            regions.append(Region(kind, label, pixels, None, None, time))
+    order = {index: place for place, index in enumerate(indices)}
+    return sorted(regions, key=lambda region: order.get(region.media_index or 0, len(order)))
 
 
-def _placed(found: list[tuple[str | None, str]], media: Media, index: int, family: ModelFamily) -> list[Region]:
-    extent = family.box_extent(media)
-    regions = []
-    for label, written in found:
-        numbers = [float(number) for number in _NUMBER.findall(written)]
-        if kind := _KINDS.get(len(numbers)):
-            fractions = [min(max(number / extent[i % 2], 0.0), 1.0) for i, number in enumerate(numbers)]
-            if kind == "box":
-                (left, right), (top, bottom) = sorted(fractions[::2]), sorted(fractions[1::2])
-                fractions = [left, top, right, bottom]
-            pixels = tuple(round(fraction * media.original_size[i % 2], 1) for i, fraction in enumerate(fractions))
-            regions.append(Region(kind, label, pixels, index, media.page))
-    return regions
+class _Pictures:
+    """Tells which of the prompt's pictures a mention is in, where the answer or the caller says so."""
+
+    def __init__(self, media: Sequence[Media], asked: Sequence[int], page_breaks: int) -> None:
+        self._asked = asked or ([0] if len(media) == 1 else [])
+        self._images = [index for index, item in enumerate(media) if item.kind == "image"]
+        self._videos = [index for index, item in enumerate(media) if item.kind == "video"]
+        self._paged = 0 < page_breaks == len(self._images) - 1
+
+    def of(self, mention: Mention) -> Sequence[int]:
+        if mention.image is not None and 0 <= mention.image < len(self._images):
+            return [self._images[mention.image]]
+        if self._paged:
+            return [self._images[mention.page_breaks]]
+        if self._asked:
+            return self._asked
+        if mention.is_action:
+            return self._images[-1:]
+        return self._videos if mention.time is not None and len(self._videos) == 1 else []
 
 
-def _labelled_coordinates(text: str) -> Iterator[tuple[str | None, str]]:
-    """Each label, with the text that holds its numbers. An answer that was cut short still gives its whole ones."""
-    reference, end = None, 0
-    for match in _NOTATIONS.finditer(text):
-        if text[end : match.start()].strip(" \n,:;"):  # a reference labels only the boxes that follow it directly
-            reference = None
-        end = match.end()
-        if match["reference"] is not None:
-            reference = match["reference"].strip()
-        elif match["marker"]:
-            yield reference, match["marked"]
-        elif match["object"]:
-            label = _LABEL.search(match["object"])
-            for numbers in _FIELD.findall(match["object"]):
-                yield _unquoted(label[1]) if label else None, numbers
-        else:
-            attributes = dict(re.findall(r'\b(\w{1,8})="([^"]*+)"', match["attributes"]))
-            for name, x in attributes.items():
-                if name.startswith("x") and (y := attributes.get("y" + name[1:])):
-                    yield attributes.get("alt") or match["caption"].strip() or None, f"{x} {y}"
-
-
-def _unquoted(literal: str) -> str:
-    try:
-        return json.loads(literal).encode(errors="replace").decode()  # an escape may spell half a character
-    except ValueError:
-        return literal[1:-1]
+def _in_pixels(mention: Mention, scale: _Scale) -> tuple[float, ...]:
+    extent, size = scale
+    fractions = [min(max(number / extent[i % 2], 0.0), 1.0) for i, number in enumerate(mention.numbers)]
+    if mention.kind == "box":
+        (left, right), (top, bottom) = sorted(fractions[::2]), sorted(fractions[1::2])
+        fractions = [left, top, right, bottom]
+    return tuple(round(fraction * size[i % 2], 1) for i, fraction in enumerate(fractions))

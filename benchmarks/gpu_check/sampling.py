@@ -36,7 +36,6 @@ class _SeededSequence:
     prompt_len: int
     end_ids: frozenset[int] = frozenset()
     matcher: None = None
-    done: bool = False
 
 
 def run(size: Size) -> Results:

@@ -13,6 +13,7 @@ from torch import Tensor
 from vl_engine.core.adapter_loader import AdapterLoader, with_one_encoder
 from vl_engine.core.encoder_batcher import EncoderBatcher, EncoderWork
 from vl_engine.core.heap import trim_heap
+from vl_engine.core.mask_scheduler import MaskScheduler
 from vl_engine.core.outputs import SchedulerOutputProcessor
 from vl_engine.core.pixel_loader import PixelLoader
 from vl_engine.core.rates import RateEstimator
@@ -84,6 +85,9 @@ class EngineCore:
         self._in_flight: InFlightStep | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._pixels = PixelLoader(self._copier, send, partial(self._later, self._loaded))
+        self._masks = MaskScheduler(
+            self.scheduler, model.config.vocab_size, limits.max_seqs, factory.grammar_timeout_s, self._later
+        )
 
     @property
     def busy(self) -> bool:
@@ -195,7 +199,8 @@ class EngineCore:
 
     def _sample(self, step: ScheduledStep, inputs: StepInputs) -> SamplerOutput:
         logits = self.executor.worker.model_runner.take_logits()
-        return self._sampler.sample(logits, step.sampled, *sampled_positions(step, inputs), step.drafts)
+        masks = self._masks.for_step(step)
+        return self._sampler.sample(logits, step.sampled, *sampled_positions(step, inputs), step.drafts, masks)
 
     def _roll_back(self, step: ScheduledStep) -> None:
         self.counters.out_of_memory += 1
@@ -232,6 +237,7 @@ class EngineCore:
 
     def _add(self, sequences: list[Sequence]) -> None:
         self.counters.requests += 1
+        self._masks.add(sequences)
         for sequence in sequences:
             self._sequences[sequence.seq_id] = sequence
             if matcher := self._factory.start_matcher(sequence):
@@ -263,6 +269,7 @@ class EngineCore:
 
     def _end(self, sequence: Sequence, trusted: bool = True) -> None:
         del self._sequences[sequence.seq_id]
+        self._masks.remove(sequence)
         if sequence.seq_id in self._compiling:
             self._compiling.pop(sequence.seq_id).cancel()
             sequence.done = True

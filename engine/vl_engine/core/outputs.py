@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -37,11 +37,11 @@ class SchedulerOutputProcessor:
             if not step.sampled[index].done:
                 self._fail(step.sampled[index], error)
         output = StepOutput()
-        kept: Iterable[tuple[int, Sequence]] = enumerate(step.sampled)
+        kept = [(row, sequence) for row, sequence in enumerate(step.sampled) if row not in sampler_output.unmasked]
         accepted: set[int] = set()
         rejected: dict[int, int] = {}
         if step.drafts:
-            kept, accepted, rejected = self._check_drafts(step, tokens, sampler_output.draft_limits)
+            kept, accepted, rejected = self._check_drafts(step, tokens, sampler_output)
         for row, sequence in kept:
             if sequence.done:
                 continue
@@ -93,7 +93,7 @@ class SchedulerOutputProcessor:
             sequence.scored += len(records)
 
     def _check_drafts(
-        self, step: ScheduledStep, tokens: list[int], limits: dict[int, int]
+        self, step: ScheduledStep, tokens: list[int], sampler_output: SamplerOutput
     ) -> tuple[list[tuple[int, Sequence]], set[int], dict[int, int]]:
         """Each sequence keeps its first row of logits, and the row after each token of its draft until one is wrong.
 
@@ -104,7 +104,11 @@ class SchedulerOutputProcessor:
         rejected, first = {}, 0
         for index, sequence in enumerate(step.sampled):
             draft, right = step.drafts.get(index, ()), 0
-            while right < limits.get(index, len(draft)) and draft[right] == tokens[first + right]:
+            if index in sampler_output.unmasked:
+                first += len(draft) + 1
+                continue
+            allowed = min(sampler_output.draft_limits.get(index, len(draft)), len(draft))
+            while right < allowed and draft[right] == tokens[first + right]:
                 right += 1
             if draft:
                 self._scheduler.accept_drafts(sequence, right)

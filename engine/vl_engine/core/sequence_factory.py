@@ -7,6 +7,7 @@ from functools import cached_property
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.messages import Submit
 from vl_engine.protocol.prefix import page_hashes, root_hash
 from vl_engine.protocol.request import Choice, Request
@@ -21,6 +22,7 @@ from vl_engine.scheduler.sequence import Sequence
 class SequenceFactory:
     def __init__(self, checkpoint: Checkpoint, settings: EngineSettings) -> None:
         self._checkpoint, self._settings = checkpoint, settings
+        self.grammar_timeout_s = settings.grammar_timeout_s
 
     def sequences(self, submit: Submit) -> list[Sequence]:
         request, arrival = submit.request, time.perf_counter()
@@ -74,6 +76,11 @@ class SequenceFactory:
         if isinstance(sequence.matcher, AfterReasoning):
             return self._compiler.submit(constraint, resume(sequence.matcher.rules, output_ids)[1])
         return self._compiler.submit(constraint, output_ids)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """It is loaded on first use."""
+        return self._compiler.tokenizer
 
     def prepare_for_grammars(self) -> None:
         """Does now what the first grammar would otherwise pause every stream for."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs.isolation import ChildCrashError, IsolatedRunner
-from vl_engine.sampling.grammar import MAX_REASON_LENGTH, LarkGrammar, check_size, lark_of, unenforceable
+from vl_engine.sampling.grammar import MAX_REASON_LENGTH, LarkGrammar, check_size, lark_of
 from vl_engine.sampling_params import StructuredOutputsParams
 
 _CACHED_OUTCOMES = 1024
@@ -35,18 +35,19 @@ class GrammarChecker:
         self._compiling: dict[bytes, asyncio.Task[_CompileOutcome]] = {}
         self._waiters: Counter[bytes] = Counter()
 
-    async def check(self, params: StructuredOutputsParams) -> LarkGrammar:
-        """The constraint as an engine takes it."""
+    async def check(self, params: StructuredOutputsParams, salt: bytes = b"") -> LarkGrammar:
+        """The constraint as an engine takes it. Callers with different salts share no cache entry, here or there."""
         lark = await asyncio.to_thread(self._translate, params)
-        key = hashlib.sha256(str(lark.grammar).encode()).digest()
+        key = hashlib.sha256(str(lark.grammar).encode()).digest() + salt
         cached = self._outcomes.pop(key, None)
         outcome = self._outcomes[key] = cached or await self._wait_for(key, str(lark.grammar))
         if outcome.error:
-            raise unenforceable(outcome.error, lark.param)
-        return dataclasses.replace(lark, slow=outcome.slow)
+            raise lark.refusal(outcome.error)
+        return dataclasses.replace(lark, slow=outcome.slow, salt=salt)
 
     def _translate(self, params: StructuredOutputsParams) -> LarkGrammar:
-        check_size(params, self._settings)
+        if not isinstance(params, LarkGrammar):  # what that was made from has been checked
+            check_size([params], self._settings)
         return lark_of(params, self._settings.structured_outputs_config)
 
     async def _wait_for(self, key: bytes, grammar: str) -> _CompileOutcome:

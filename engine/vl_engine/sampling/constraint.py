@@ -18,7 +18,10 @@ class Constraint(Protocol):
         """One in the same state, to try a draft on. Nothing done to it affects this one."""
 
     def allows(self, token_id: int, /) -> bool:
-        """False if `accept` would refuse the token. It is quicker than a mask, which may still exclude it."""
+        """False if `accept` would refuse the token. It is quicker than a mask, which may still exclude it.
+
+        It serves drafts, as `forced` does. Rather than take long, this returns False, and that no tokens.
+        """
 
     def forced(self) -> list[int]:
         """The tokens that must come next."""

@@ -1,7 +1,6 @@
 """Turns a step's logits into tokens and logprobs, without waiting for the device."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -13,12 +12,13 @@ from vl_engine.errors import RequestError
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.planning.sampler_memory import LOGPROB_CHUNK_ROWS
 from vl_engine.protocol.logprobs import Logprobs
-from vl_engine.sampling.constraint import Constraint, has_token
 from vl_engine.sampling.logprobs import pack_records, token_logprobs
+from vl_engine.sampling.masks import Masks
 from vl_engine.sampling.state import SampledSequence, SamplingState
 from vl_kernels.sampling_interface import SamplingBatch, SamplingKernels
 
 _NO_DRAFTS: Mapping[int, Sequence[int]] = MappingProxyType({})
+_NO_MASKS: Mapping[int, Masks] = MappingProxyType({})
 
 
 @dataclass
@@ -30,6 +30,7 @@ class SamplerOutput:
     logprob_counts: dict[int, int]  # alternatives wanted, by row
     grammar_errors: dict[int, RequestError]  # by the sequence's index in the batch
     draft_limits: dict[int, int]  # likewise: how much of its draft a constraint allows. The rows past that are void
+    unmasked: set[int]  # likewise: those that have a constraint but were given no masks. All their rows are void
 
     def read(self) -> tuple[list[int], list[bool], dict[int, Logprobs]]:
         """Each row's token, whether its logits were finite, and the logprobs of the rows that asked for them."""
@@ -59,6 +60,7 @@ class Sampler:
         slots: np.ndarray,
         lengths: np.ndarray,
         drafts: Mapping[int, Sequence[int]] = _NO_DRAFTS,
+        masks: Mapping[int, Masks] = _NO_MASKS,
     ) -> SamplerOutput:
         """Samples position `lengths[i]` of `sequences[i]`, which is in batch slot `slots[i]`.
 
@@ -67,21 +69,20 @@ class Sampler:
         A sequence with `drafts[i]` has one more row of logits after each draft token, directly below its first row.
         Those rows are sampled as if the drafts before them were part of the answer. So a draft is right exactly when
         it equals the token of the row before it; the caller keeps the tokens up to the first row that disagrees.
+        A sequence with a constraint needs `masks[i]`.
 
         The logits are left as they are. If the call fails for lack of memory, it may be repeated.
         """
         host_rows = self._rows(slots, lengths, drafts)
         assert len(host_rows) == len(logits), "one row of logits for each sequence and for each draft token"
         self._state.update(sequences, slots, lengths, drafts)
-        grammar_errors: dict[int, RequestError] = {}
-        draft_limits: dict[int, int] = {}
-        if len(constrained := self._state.has_grammar[slots].nonzero()[0]):
-            host_masks, grammar_errors, draft_limits = self._grammar_masks(sequences, constrained.tolist(), drafts)
+        if constrained := self._state.has_grammar[slots].nonzero()[0].tolist():
+            host_masks = self._stacked(masks, constrained, drafts)
             host_rows[self._state.has_grammar[host_rows[:, 0]], 2] = np.arange(len(host_masks))
-            rows, masks = self._copier.upload(host_rows, host_masks)
+            rows, device_masks = self._copier.upload(host_rows, host_masks)
         else:
-            (rows,), masks = self._copier.upload(host_rows), self._no_masks
-        tokens, finite = self._run_kernels(logits, self._state.batch(host_rows, rows, masks))
+            (rows,), device_masks = self._copier.upload(host_rows), self._no_masks
+        tokens, finite = self._run_kernels(logits, self._state.batch(host_rows, rows, device_masks))
 
         logprobs, logprob_counts = [], {}
         if self._state.logprobs[slots].max() >= 0:
@@ -90,7 +91,9 @@ class Sampler:
             logprobs = self._logprobs(logits, tokens, asking, int(counts.max()))
             logprob_counts = dict(zip(asking.tolist(), counts[asking].tolist(), strict=True))
         host = self._copier.download(tokens, finite, *logprobs)
-        return SamplerOutput(tokens, host, logprob_counts, grammar_errors, draft_limits)
+        errors = {index: error for index, error in masks.items() if isinstance(error, RequestError)}
+        limits = {index: len(each) - 1 for index, each in masks.items() if not isinstance(each, RequestError)}
+        return SamplerOutput(tokens, host, logprob_counts, errors, limits, set(constrained) - masks.keys())
 
     def _rows(self, slots: np.ndarray, lengths: np.ndarray, drafts: Mapping[int, Sequence[int]]) -> np.ndarray:
         """`SamplingBatch.rows`, with no grammar mask assigned yet."""
@@ -104,23 +107,18 @@ class Sampler:
             assert rows[:, 1].max() < self._max_model_len, "the token after the last draft must fit the context"
         return rows
 
-    def _grammar_masks(
-        self, sequences: Sequence[SampledSequence], constrained: list[int], drafts: Mapping[int, Sequence[int]]
-    ) -> tuple[np.ndarray, dict[int, RequestError], dict[int, int]]:
-        """A mask for each row of these sequences, and `SamplerOutput`'s grammar errors and draft limits."""
+    def _stacked(
+        self, masks: Mapping[int, Masks], constrained: list[int], drafts: Mapping[int, Sequence[int]]
+    ) -> np.ndarray:
+        """A mask for each row of the constrained sequences. That of a void row allows every token."""
         rows = len(constrained) + sum(len(drafts.get(index, ())) for index in constrained)
-        masks, errors, limits, first = np.full((rows, self._no_masks.shape[1]), -1, np.int32), {}, {}, 0
+        stacked, first = np.full((rows, self._no_masks.shape[1]), -1, np.int32), 0
         for index in constrained:
-            draft = drafts.get(index, ())
-            try:
-                if (matcher := sequences[index].matcher) and not sequences[index].done:
-                    matcher.fill(masks[first])
-                    if draft:
-                        limits[index] = _mask_draft(matcher.fork(), draft, masks[first:])
-            except RequestError as error:
-                errors[index] = error
-            first += len(draft) + 1
-        return masks, errors, limits
+            count = 1 + len(drafts.get(index, ()))
+            if isinstance(own := masks.get(index), np.ndarray):
+                stacked[first : first + min(len(own), count)] = own[:count]
+            first += count
+        return stacked
 
     def _run_kernels(self, logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Tensor]:
         scores = self._kernels.process_logits(logits, batch)
@@ -134,17 +132,3 @@ class Sampler:
             for rows in self._copier.upload(asking)[0].split(LOGPROB_CHUNK_ROWS)
         ]
         return list(chunks[0]) if len(chunks) == 1 else [torch.cat(parts) for parts in zip(*chunks, strict=True)]
-
-
-def _mask_draft(fork: Constraint, draft: Sequence[int], masks: np.ndarray) -> int:
-    """Given the first mask, fills in the one after each token of the draft. Returns how many tokens have one.
-
-    An error only ends the draft. If the answer does go that way, the sequence's own constraint raises it again.
-    """
-    count = 0
-    with suppress(RequestError):
-        while count < len(draft) and has_token(masks[count], draft[count]):
-            fork.accept(draft[count])
-            fork.fill(masks[count + 1])
-            count += 1
-    return count

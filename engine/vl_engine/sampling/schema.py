@@ -1,5 +1,6 @@
 """Reads and rewrites JSON schemas before they are compiled."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
@@ -13,10 +14,29 @@ _ALTERNATIVES = ("anyOf", "oneOf")
 _COMBINED = ("allOf", *_ALTERNATIVES)
 _ON_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties")
 
+_MAX_EXPANSION = 2**20  # characters
+_CHARACTERS_A_NAME = 10  # beside its own, in a list of properties; also what looking at a part counts as
 
-def closed(schema: Mapping[str, Any]) -> dict[str, Any]:
+
+class ExpansionError(Exception):
+    """Closing a schema's objects would write or read too much."""
+
+
+class ExpansionBudget:
+    """What closing may add to the schemas of one request. Each of many objects may take the names of one large part."""
+
+    def __init__(self) -> None:
+        self._left = _MAX_EXPANSION
+
+    def spend(self, characters: int) -> None:
+        self._left -= characters
+        if self._left < 0:
+            raise ExpansionError
+
+
+def closed(schema: Mapping[str, Any], budget: ExpansionBudget) -> dict[str, Any]:
     """A copy in which an object that lists its properties allows no others, unless it says that it does."""
-    return _SchemaCloser(schema).result()
+    return _SchemaCloser(schema, budget).result()
 
 
 def most_optional_properties(schema: Any) -> int:
@@ -39,8 +59,8 @@ class _SchemaCloser:
     them all. A part that is a `$ref` then points at an open copy of its target.
     """
 
-    def __init__(self, root: Mapping[str, Any]) -> None:
-        self._root = root
+    def __init__(self, root: Mapping[str, Any], budget: ExpansionBudget) -> None:
+        self._root, self._budget = root, budget
         self._open_names: dict[str, str] = {}  # in $defs, by reference
         self._open_copies: dict[str, Any] = {}
 
@@ -80,6 +100,7 @@ class _SchemaCloser:
             if reference not in self._open_names:
                 name = self._open_names[reference] = f"open-part-{len(self._open_names)}"
                 own = {key: value for key, value in target.items() if key not in ("$defs", "definitions", "$id")}
+                self._budget.spend(len(json.dumps(own, ensure_ascii=False)))
                 self._open_copies[name] = self._open(own)
             copy["$ref"] = f"#/$defs/{self._open_names[reference]}"
         return copy
@@ -98,8 +119,11 @@ class _SchemaCloser:
         """The node and all the schemas that describe the same value, each once."""
         seen, waiting = set(), [node]
         while waiting:
+            self._budget.spend(_CHARACTERS_A_NAME)
             if isinstance(part := waiting.pop(), Mapping) and id(part) not in seen:
                 seen.add(id(part))
+                names = *_mapping(part, "properties"), *_listed(part, "required"), part.get("$ref", "")
+                self._budget.spend(sum(len(str(name)) + _CHARACTERS_A_NAME for name in names))
                 yield part
                 waiting += reversed([self._target(part), *(p for key in _COMBINED for p in _listed(part, key))])
 

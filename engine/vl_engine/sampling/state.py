@@ -49,9 +49,6 @@ class SampledSequence(Protocol):
     @property
     def matcher(self) -> Constraint | None: ...
 
-    @property
-    def done(self) -> bool: ...
-
 
 class SamplingState:
     """A slot's state is written when a sequence is first sampled in it. After that only the kernels add to it."""
@@ -168,11 +165,15 @@ class SamplingState:
 def _bias_of(sequence: SampledSequence) -> _Bias | None:
     """`logit_bias`, merged with what holds back the end tokens until `min_tokens` is reached."""
     bias = sequence.params.logit_bias or {}
-    held_back = sequence.end_ids if sequence.params.min_tokens else frozenset()
-    if not (ids := list({*bias, *held_back})):
+    held_back = np.fromiter(sequence.end_ids if sequence.params.min_tokens else (), np.int32)
+    if not bias and not len(held_back):
         return None
-    amounts = [(bias.get(token, 0), _TOO_EARLY if token in held_back else bias[token]) for token in ids]
-    return np.array(ids, np.int32), np.array(amounts, np.float32)
+    biased = np.fromiter(bias, np.int32, len(bias))
+    ids = np.concatenate([biased, held_back[~np.isin(held_back, biased)]])
+    amounts = np.zeros((len(ids), 2), np.float32)
+    amounts[: len(bias)] = np.fromiter(bias.values(), np.float32, len(bias))[:, None]
+    amounts[np.isin(ids, held_back), 1] = _TOO_EARLY
+    return ids, amounts
 
 
 def _as_words(options: np.ndarray) -> np.ndarray:

@@ -15,13 +15,14 @@ class TokenRules:
     def __init__(self, vocab_size: int, allowed_ids: Sequence[int] | None, bad_words: Sequence[Sequence[int]]) -> None:
         self.param = "bad_words" if bad_words else "allowed_token_ids"
         self.longest_opening = max(map(len, bad_words), default=1) - 1
-        # By the last token of a word's opening: the opening, and the token that would complete the word.
-        self.openings: dict[int, list[tuple[list[int], int]]] = {}
+        self.endings: dict[tuple[int, ...], list[int]] = {}  # by a word's opening: the tokens that would complete it
+        self.opening_lengths: dict[int, set[int]] = {}  # by the opening's last token
         allowed = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
         allowed[slice(vocab_size) if allowed_ids is None else list(allowed_ids)] = True
         for *opening, last in bad_words:
             if opening:
-                self.openings.setdefault(opening[-1], []).append((opening, last))
+                self.endings.setdefault(tuple(opening), []).append(last)
+                self.opening_lengths.setdefault(opening[-1], set()).add(len(opening))
             else:
                 allowed[last] = False
         self.mask = np.packbits(allowed, bitorder="little").view(np.int32)  # of the tokens that are ever allowed
@@ -41,10 +42,11 @@ class TokenFilter:
             row &= self._rules.mask
         else:
             row[:] = self._rules.mask
-        if recent := list(self._recent):
-            for opening, last in self._rules.openings.get(recent[-1], ()):
-                if recent[-len(opening) :] == opening:
-                    row.view(np.uint8)[last // 8] &= 0xFF ^ (1 << last % 8)
+        if recent := tuple(self._recent):
+            for length in self._rules.opening_lengths.get(recent[-1], ()):
+                if endings := self._rules.endings.get(recent[-length:]):
+                    ids = np.array(endings)
+                    np.bitwise_and.at(row, ids >> 5, (~(1 << (ids & 31))).astype(np.int32))
         if not row.any():
             message = f"{self._rules.param} and the request's other constraints leave no token to write next."
             raise RequestError(message, self._rules.param)

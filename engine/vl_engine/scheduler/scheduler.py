@@ -178,6 +178,16 @@ class Scheduler:
             self.pool.release(sequence.pages[needed:])
             del sequence.pages[needed:]
 
+    def await_mask(self, sequence: Sequence) -> None:
+        """The latest step gives the sequence no token. Its last one is computed again once `awaits_mask` is cleared."""
+        sequence.awaits_mask = True
+        if sequence.spans and sequence.spans[-1].end == len(sequence.tokens):  # that token needs its embedding again
+            self.running.remove(sequence)
+            self._preempt(sequence)
+        else:
+            self.accept_drafts(sequence, 0)
+            sequence.computed, sequence.decoding = len(sequence.tokens) - 1, False
+
     def roll_back(self, step: ScheduledStep) -> Sequence | None:
         """Undoes the latest step, which ran out of memory, by preempting every sequence. The next steps are smaller.
 
@@ -295,7 +305,9 @@ class Scheduler:
         return True
 
     def _preempt_last(self) -> Sequence:
-        victim = self.running.pop()
+        return self._preempt(self.running.pop())
+
+    def _preempt(self, victim: Sequence) -> Sequence:
         if victim.uncomputed <= 1:  # one that is cut off in its prefill has not had its turn, and goes on ageing
             victim.preempted_at = self._now
         self._standings = {}

@@ -28,6 +28,7 @@ class Sequence:
     end_ids: frozenset[int]
     arrival: float = 0.0
     matcher: Constraint | None = None
+    awaits_mask: bool = False  # of its next token; it is not scheduled until that has been computed
     prediction: tuple[int, ...] = ()  # tokens that its answer is expected to repeat
     scheduling: SchedulingClass = SchedulingClass()
     adapter: Adapter | None = None
@@ -82,6 +83,8 @@ class Sequence:
     @property
     def ready_tokens(self) -> int:
         """The tokens that could be computed now: those before the first image that has not been encoded."""
+        if self.awaits_mask:
+            return 0
         blocked = next((span for span, entry in self.held if not entry.ready), None)
         return self.tokens_before(blocked) if blocked else self.uncomputed
 

@@ -1,11 +1,16 @@
 import asyncio
+import itertools
 import threading
 
 import pytest
 
 from tests.engine.inputs.shorthand import builder, default_builder, refused
+from tests.engine.sampling.test_grammar import compiler
 from vl_engine import SamplingParams, StructuredOutputsParams
+from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs import isolation
+from vl_engine.inputs.grammar_checker import GrammarChecker
+from vl_engine.inputs.prompts.tools import read_tools, tool_constraint
 
 SCHEMA = {"type": "object", "properties": {"level": {"type": "integer"}}}
 
@@ -53,6 +58,14 @@ def test_compiling_has_a_time_limit_and_is_done_once(monkeypatch):
     check(json=SCHEMA)
 
 
+def test_different_salts_share_no_compiled_grammar(monkeypatch):
+    calls, checker = [], GrammarChecker(InputSettings())
+    monkeypatch.setattr(isolation, "run_isolated", lambda *_, **__: calls.append(1) or "")
+    checked = [asyncio.run(checker.check(StructuredOutputsParams(json=SCHEMA), salt)) for salt in (b"a", b"b", b"a")]
+    first, other, again = (compiler().compile(each)._lock for each in checked)
+    assert len(calls) == 2 and first is again is not other
+
+
 def test_a_grammar_may_name_special_tokens_that_the_check_does_not_know():
     check(grammar='start: <|box_start|> "a" <[300-310]>')
 
@@ -61,6 +74,36 @@ def test_seven_thousand_optional_strings_are_refused_without_being_compiled(monk
     monkeypatch.setattr(isolation, "run_isolated", lambda *_, **__: pytest.fail("compiled"))
     with refused("7000 optional properties", "response_format"):
         check(json={"properties": {f"p{i}": {"type": "string"} for i in range(7000)}})
+
+
+def shared_parts(references):
+    large = {"properties": {f"{i:x}": {} for i in range(900)}, "description": "x" * 100_000}
+    return {"anyOf": [{"$ref": each, "allOf": [{}]} for each in references], "$defs": {"abcdefghijkl": large}}
+
+
+def test_a_strict_schema_that_would_multiply_is_refused_before_it_is_written_out(monkeypatch):
+    monkeypatch.setattr(isolation, "run_isolated", lambda *_, **__: pytest.fail("compiled"))
+    spellings = itertools.product(*((letter, f"%{ord(letter):x}") for letter in "abcdefghijkl"))
+    for references in (["#/$defs/abcdefghijkl"] * 3000, ["#/$defs/" + "".join(next(spellings)) for _ in range(20)]):
+        with refused("too large once the parts", "response_format"):
+            check(json=shared_parts(references), disable_additional_properties=True)
+        with refused("tool 'f0'.*too large once the parts", "tools"):
+            tool_constraint(strict_tools(shared_parts(references)))
+
+
+def strict_tools(*schemas):
+    functions = [{"name": f"f{i}", "parameters": schema, "strict": True} for i, schema in enumerate(schemas)]
+    return read_tools([{"function": function} for function in functions])
+
+
+def test_the_limits_hold_for_all_tools_together():
+    names = {"properties": {f"{i:x}": {} for i in range(900)}}
+    schema = {"anyOf": [{"$ref": "#/$defs/a", "allOf": [{}]}] * 20, "$defs": {"a": names}}
+    assert tool_constraint(strict_tools(schema))
+    with refused("too large once the parts", "tools"):
+        tool_constraint(strict_tools(*[schema] * 10))
+    with refused("max_schema_bytes", "tools"):
+        tool_constraint(strict_tools(*[schema] * 100))
 
 
 def test_slow_grammars_delay_no_small_one_and_their_timeouts_are_remembered(monkeypatch):

@@ -21,6 +21,7 @@ from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.planning.sampler_memory import sampler_bytes
 from vl_engine.protocol.logprobs import Logprobs
 from vl_engine.sampling import state
+from vl_engine.sampling.masks import masks_of
 from vl_engine.sampling.sampler import Sampler
 from vl_engine.sampling.token_filter import TokenFilter, TokenRules
 from vl_engine.sampling_params import resolve
@@ -45,7 +46,6 @@ def sequence(seq_id, prompt=(1,), said=(), **options):
         prompt_len=len(prompt),
         end_ids=frozenset({7, 8}),
         matcher=None,
-        done=False,
     )
 
 
@@ -55,7 +55,10 @@ def sampler_of(max_seqs, kernels=REFERENCE_SAMPLING_KERNELS, copier=COPIER):
 
 def step(sampler, logits, sequences, slots=None, drafts=None):
     slots = np.arange(len(sequences))[::-1].copy() if slots is None else np.array(slots)
-    return sampler.sample(logits, sequences, slots, np.array([len(each.tokens) for each in sequences]), drafts or {})
+    lengths, drafts = np.array([len(each.tokens) for each in sequences]), drafts or {}
+    constraints = {index: each.matcher for index, each in enumerate(sequences) if each.matcher}
+    masks = {index: masks_of(each, drafts.get(index, ()), logits.shape[1]) for index, each in constraints.items()}
+    return sampler.sample(logits, sequences, slots, lengths, drafts, masks)
 
 
 def sample(logits, sequences):

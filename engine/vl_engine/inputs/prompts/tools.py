@@ -1,14 +1,16 @@
 """Tools in Qwen's format: how they are offered to the model, and the grammar that makes it call one."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, ToolSet
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
-from vl_engine.sampling.grammar import LarkGrammar, json_rule, literal
+from vl_engine.sampling.grammar import LarkGrammar, check_size, json_rule, literal
+from vl_engine.sampling.schema import ExpansionBudget
 from vl_engine.sampling_params import StructuredOutputsParams
 
 # The words that Qwen2.5 was trained on.
@@ -88,38 +90,50 @@ def inline_tools(messages: list[ChatMessage], tools: Sequence[dict[str, Any]]) -
 
 
 def tool_constraint(
-    tools: ToolSet, answer: StructuredOutputsParams | None = None, config: Mapping[str, Any] | None = None
+    tools: ToolSet, answer: StructuredOutputsParams | None = None, settings: InputSettings | None = None
 ) -> StructuredOutputsParams | None:
     """Combines a request's tools with its own constraint, `answer`. Calls then have arguments that fit their schemas.
 
     If a call is required, only calls are allowed. If it is optional, calls or the JSON `answer` are. With neither, a
     `strict` tool's calls are still held to its schema, and text may come before them or in their place.
-    `config` is the setting structured_outputs_config.
     """
-    config = config or {}
+    settings = settings or InputSettings()
+    if isinstance(settings, dict):
+        settings = InputSettings(structured_outputs_config=settings)
     functions = [tool["function"] for tool in tools.definitions if tools.named in (None, tool["function"]["name"])]
     free_text = not tools.required and not answer
     if not functions or (free_text and not any(function.get("strict") is True for function in functions)):
         return answer
     if answer and not answer.json_object and answer.json is None:
         raise RequestError("With tools, the only structured output is JSON.", "structured_outputs")
+    arguments = [_arguments_of(each, enforced=not free_text or each.get("strict") is True) for each in functions]
+    check_size([*arguments, StructuredOutputsParams(choice=[each["name"] for each in functions])], settings, "tools")
+    config, budget, sources = settings.structured_outputs_config, ExpansionBudget(), []
     more = r' ("\n" "<tool_call>" call)*' if tools.parallel and not tools.named else ""
     rules = [f'start: "<tool_call>" call{more}']
     if free_text:
         rules = [f"start: TEXT | opening call{more}", 'opening[lazy]: TEXT "<tool_call>"', "TEXT: /(?s:.*)/"]
     elif answer and not tools.required:
-        rules += ["  | answer", f"answer: {json_rule(answer, config)}"]
+        check_size([answer], settings)
+        rules += ["  | answer", f"answer: {json_rule(answer, config, budget)}"]
+        sources.append((len(rules), "response_format", "response_format"))
     rules.append(rf'call: "\n" ({" | ".join(f"tool_{i}" for i in range(len(functions)))}) "}}\n</tool_call>"')
     for index, function in enumerate(functions):
         opening = f'{{"name": {json.dumps(function["name"], ensure_ascii=False)}, "arguments": '
-        schema = {"type": "object"}
-        if not free_text or function.get("strict") is True:
-            schema |= function.get("parameters") or {"properties": {}}
-        # A function takes no argument that it does not list.
-        arguments = StructuredOutputsParams(json=schema, disable_additional_properties=True)
+        subject = f"The schema of the tool {function['name']!r}"
         rules.append(f"tool_{index}: {literal(opening)} arguments_{index}")
-        rules.append(f"arguments_{index}: {json_rule(arguments, config, 'tools')}")
-    return LarkGrammar(grammar="\n".join(rules), param="tools")
+        try:
+            rules.append(f"arguments_{index}: {json_rule(arguments[index], config, budget, subject)}")
+        except RequestError as error:
+            raise RequestError(str(error), "tools") from None
+        sources.append((len(rules), subject, "tools"))
+    return LarkGrammar(grammar="\n".join(rules), param="tools", sources=tuple(sources))
+
+
+def _arguments_of(function: dict[str, Any], enforced: bool) -> StructuredOutputsParams:
+    """A function takes no argument that it does not list."""
+    parameters = (function.get("parameters") or {"properties": {}}) if enforced else {}
+    return StructuredOutputsParams(json={"type": "object"} | parameters, disable_additional_properties=True)
 
 
 def _with_calls_inlined(message: ChatMessage) -> ChatMessage:

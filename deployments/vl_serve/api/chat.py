@@ -87,10 +87,13 @@ def _tool_call_delta(call: ToolCallDelta) -> responses.ToolCallDeltaObject:
 
 
 def region_object(region: Region) -> responses.RegionObject:
-    return {
+    shaped: responses.RegionObject = {
         "kind": region.kind,
         "label": region.label,
         "coordinates": list(region.coordinates),
         "media_index": region.media_index,
         "page": region.page,
     }
+    if region.time is not None:
+        shaped["time"] = region.time
+    return shaped

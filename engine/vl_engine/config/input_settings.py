@@ -70,5 +70,11 @@ class InputSettings(Declared):
     )
     max_stop_strings: int = setting(64, integer(), "The most stop strings in a request.")
     max_stop_length: int = setting(1024, integer(), "The characters in a stop string.")
-    max_schema_bytes: int = setting(256 * 2**10, integer(), "The size of a schema, regex, choice list or grammar.")
-    grammar_timeout_s: float = setting(5.0, number(), "The CPU time for compiling a schema, regex or grammar.")
+    max_schema_bytes: int = setting(
+        256 * 2**10,
+        integer(),
+        "The size of a schema, regex, choice list or grammar, and of all enforced tools together.",
+    )
+    grammar_timeout_s: float = setting(
+        5.0, number(), "The CPU time for compiling a schema, regex or grammar, and for a request's slow token masks."
+    )

@@ -74,7 +74,8 @@ class Frontend:
         # Before the first await, so that a seeded engine's answers follow the order of the calls, not of the downloads.
         choices = [self.builder.draw_choices(params) for _ in sources]
         spelled_out = spells_out_reasoning(params.structured_outputs)
-        params = await self.builder.check(self._with_defaults(params, inputs), tools)
+        scope = tenant, sources[0].cache_salt, inputs.end_user if isinstance(inputs, Conversation) else ""
+        params = await self.builder.check(self._with_defaults(params, inputs), tools, *scope)
         prediction_ids: tuple[int, ...] = ()
         if params.prediction:
             prediction_ids = await asyncio.to_thread(self._prediction_ids, params.prediction, budget)
@@ -97,7 +98,7 @@ class Frontend:
             request = dataclasses.replace(request, scheduling=scheduling, prediction_ids=prediction_ids)
             requests.append(dataclasses.replace(request, reasoning=reasoning, splits_reasoning=splits))
             indices = region_media(prompt, sources[position].regions_media_index)
-            finder = partial(self._regions, prompt, indices) if with_regions else None
+            finder = partial(self._regions, prompt, indices, params.n) if with_regions else None
             processors += [OutputProcessor(tools, finder, splits) for _ in range(params.n)]
         return Generation(requests, processors, self._family, stream)
 
@@ -127,9 +128,9 @@ class Frontend:
         most = budget.prediction_tokens(self.builder.max_model_len)
         return tuple(self._tokenizer.encode(as_text(text[: _CHARACTERS_A_TOKEN * most], "prediction"))[:most])
 
-    def _regions(self, prompt: Prompt, indices: list[int], token_ids: list[int]) -> list[Region]:
+    def _regions(self, prompt: Prompt, indices: list[int], choices: int, token_ids: list[int]) -> list[Region]:
         """Reads the tokens, because skip_special_tokens or a stop string may have taken markers out of the text."""
-        return find_regions(self._tokenizer.decode(token_ids, None), prompt, self._family, indices)
+        return find_regions(self._tokenizer.decode(token_ids, None), prompt, self._family, indices, choices)
 
 
 class Generation:

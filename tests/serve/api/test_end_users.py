@@ -1,5 +1,6 @@
 """Requests that name their end user share the pages of the system prompt and the tools, and nothing else."""
 
+import asyncio
 import dataclasses
 
 import pytest
@@ -8,6 +9,7 @@ from testbed.standins.pictures import data_url, picture
 from tests.engine.inputs.media import pdfs
 from tests.engine.inputs.shorthand import builder, chat, image_part, opened, user
 from tests.serve.servers import RESPONSES
+from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.protocol.prefix import PAGE_SIZE, page_hashes, prefix_hashes
 
@@ -75,3 +77,15 @@ def test_counting_tokens_shares_no_opened_file(api, monkeypatch, path, field):
     for _ in range(2):
         assert api.post(path, json={field: user(image_part(data_url(picture(2))))}).status_code == 200
     assert len(set(salts) - {b""}) == 2
+
+
+def test_a_compiled_constraint_is_private_and_the_tools_grammar_is_shared():
+    using = builder()
+    choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["1234"]))
+    tools = using.read_chat(user("a"), tools=TOOLS, tool_choice="required").tools
+
+    async def salts(params, tools):
+        return {(await using.check(params, tools, end_user=name)).structured_outputs.salt for name in ("ann", "bob")}
+
+    assert len(asyncio.run(salts(choice, None))) == 2
+    assert len(asyncio.run(salts(SamplingParams(), tools))) == 1

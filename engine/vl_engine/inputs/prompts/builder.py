@@ -163,23 +163,27 @@ class PromptBuilder:
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.to_thread(lambda: self._encode(as_text(text, "prompt"), "prompt"))
 
-    async def check(self, params: SamplingParams, tools: ToolSet | None = None) -> SamplingParams:
+    async def check(
+        self,
+        params: SamplingParams,
+        tools: ToolSet | None = None,
+        tenant: str = "",
+        cache_salt: str | None = None,
+        end_user: str = "",
+    ) -> SamplingParams:
         """Refuses sampling options that are past a limit, and a schema or a grammar that does not compile.
 
-        In the result, one grammar stands for the constraint and the tools.
+        In the result, one grammar stands for the constraint and the tools. End users share it only if it holds
+        nothing but the tools and plain JSON.
         """
         self.check_limits(params)
         constraint = params.structured_outputs
-        try:
-            if tools and tools.definitions:
-                config = self._settings.structured_outputs_config
-                constraint = await asyncio.to_thread(tool_constraint, tools, constraint, config)
-            return dataclasses.replace(params, structured_outputs=constraint and await self._grammars.check(constraint))
-        except RequestError:
-            # Agent SDKs mark every tool as strict. If calls are optional, such a schema is left unenforced.
-            if params.structured_outputs or (tools and tools.required):
-                raise
+        salt = _salt(tenant, cache_salt, end_user if constraint and not constraint.json_object else "")
+        if tools and tools.definitions:
+            constraint = await asyncio.to_thread(tool_constraint, tools, constraint, self._settings)
+        if constraint is None:
             return params
+        return dataclasses.replace(params, structured_outputs=await self._grammars.check(constraint, salt))
 
     def check_limits(self, params: SamplingParams) -> None:
         settings = self._settings

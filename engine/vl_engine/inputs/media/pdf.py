@@ -31,7 +31,7 @@ from vl_engine.inputs.media.stored import FileChangedError, StoredFile
 
 POINTS_PER_INCH = 72
 _DEFAULT_DPI = 144
-_SMALL_PAGE_PIXELS, _ENLARGED_PIXELS = 1024, 1584  # on the long side. The second is a US Letter page's
+_SMALL_POINTS, _ENLARGED_PIXELS = 512, 1584  # on the long side. The second is a US Letter page's
 _POLL_S = 0.01
 _BUSY_WAIT_S = 0.02  # for a process to become free, before one more is started
 _CROWDED_WAIT_S = 0.25  # the same once each core has a process, when one more would only get past slow pages
@@ -55,12 +55,13 @@ class Pdf:
         return self._call("page_count", (), param, param)
 
     def page_sizes(self, numbers: Sequence[int], dpi: float | None, param: str) -> list[Size]:
-        sizes = []
-        for number, shape in zip(numbers, self._call("page_shapes", (list(numbers),), param, param), strict=True):
+        """Without `dpi`, a small page is enlarged: its size is often wrong, as when a scan was placed at 600 dpi."""
+        sizes, shapes = [], self._call("page_shapes", (list(numbers), 0 if dpi else _SMALL_POINTS), param, param)
+        for number, shape in zip(numbers, shapes, strict=True):
             if shape is None or not np.isfinite(shape[:2]).all():
                 raise RequestError(f"Page {number} of {param} is missing or damaged.", param)
             width, height, detail = shape
-            scale = dpi / POINTS_PER_INCH if dpi else _readable_scale(max(width, height, 1), detail)
+            scale = max((dpi or _DEFAULT_DPI) / POINTS_PER_INCH, min(detail, _ENLARGED_PIXELS) / max(width, height, 1))
             sizes.append((max(round(width * scale), 1), max(round(height * scale), 1)))
         return sizes
 
@@ -102,14 +103,6 @@ class Pdf:
         if outcome != "done":
             raise RequestError(f"{subject} {result or FileChangedError.REASON}.", param)
         return result
-
-
-def _readable_scale(long_side: float, detail: float) -> float:
-    """Pixels to the point. A page's stated size may be far too small, as when a scan was placed at a wrong dpi."""
-    scale = _DEFAULT_DPI / POINTS_PER_INCH
-    if long_side * scale >= _SMALL_PAGE_PIXELS:
-        return scale
-    return max(scale, min(detail, _ENLARGED_PIXELS) / long_side)
 
 
 class _Renderer:

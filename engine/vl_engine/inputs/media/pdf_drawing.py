@@ -4,6 +4,7 @@ import pypdfium2
 import pypdfium2.raw as pdfium
 
 from vl_engine.inputs.media.pdf_fonts import check_letters
+from vl_engine.inputs.media.pdf_objects import drawn_objects
 from vl_engine.inputs.media.pdf_streams import damaged
 
 
@@ -24,8 +25,8 @@ def draw_page(page: pypdfium2.PdfPage, width: int, height: int) -> bytearray:
 
 def _check_pictures(page: pypdfium2.PdfPage, is_blank: bool) -> None:
     """Decodes again those that only PDFium can check, which takes as long as drawing them."""
-    for picture in page.get_objects([pdfium.FPDF_PAGEOBJ_IMAGE]):
-        if is_blank or "JBIG2Decode" in picture.get_filters():
+    for picture in drawn_objects(page, pdfium.FPDF_PAGEOBJ_IMAGE):
+        if is_blank or "JBIG2Decode" in pypdfium2.PdfObject(picture, page=page).get_filters():
             if not (bitmap := pdfium.FPDFImageObj_GetBitmap(picture)):
                 raise damaged("a picture in it is damaged, or in a form that cannot be read")
             pdfium.FPDFBitmap_Destroy(bitmap)

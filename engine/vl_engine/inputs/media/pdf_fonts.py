@@ -7,6 +7,7 @@ from typing import Any
 import pypdfium2
 import pypdfium2.raw as pdfium
 
+from vl_engine.inputs.media.pdf_objects import drawn_objects
 from vl_engine.inputs.media.pdf_streams import damaged
 
 _INVISIBLE = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
@@ -67,12 +68,13 @@ def check_letters(page: pypdfium2.PdfPage) -> None:
 
 def _widen_empty_texts(page: pypdfium2.PdfPage) -> None:
     """PDFium lists no text that has no width, as when all its glyphs are missing. An outline gives it one."""
-    for text in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT]):
-        left, _, right, _ = text.get_bounds()
-        if right - left < _NO_WIDTH and pdfium.FPDFTextObj_GetTextRenderMode(text) not in _INVISIBLE:
+    left, bottom, right, top = (ctypes.c_float() for _ in range(4))
+    for text in drawn_objects(page, pdfium.FPDF_PAGEOBJ_TEXT):
+        pdfium.FPDFPageObj_GetBounds(text, left, bottom, right, top)
+        if right.value - left.value < _NO_WIDTH and pdfium.FPDFTextObj_GetTextRenderMode(text) not in _INVISIBLE:
             pdfium.FPDFTextObj_SetTextRenderMode(text, pdfium.FPDF_TEXTRENDERMODE_STROKE)
             pdfium.FPDFPageObj_SetStrokeWidth(text, 1)
-            text.transform(pypdfium2.PdfMatrix())  # which measures it anew
+            pdfium.FPDFPageObj_Transform(text, 1, 0, 0, 1, 0, 0)  # which measures it anew
 
 
 def _may_be_missing(code: int) -> bool:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import io
 import mmap
 import os
@@ -53,9 +54,12 @@ class _OpenPdf:
     def page_count(self) -> int:
         return max(len(self._pdf), len(self._structure))
 
-    def page_shapes(self, numbers: list[int]) -> list[tuple[float, float, float] | None]:
-        """Width and height in points, after cropping and rotation, and `PdfStructure.detail`. None: it is missing."""
-        return [self._page_shape(number) for number in numbers]
+    def page_shapes(self, numbers: list[int], small: float) -> list[tuple[float, float, float] | None]:
+        """Each page's width and height in points, after cropping and rotation; None for one that the file lacks.
+
+        The third number is `PdfStructure.detail` if both sides are under `small`, and otherwise 0.
+        """
+        return [self._page_shape(number, small) for number in numbers]
 
     def render(self, number: int, width: int, height: int) -> bytearray:
         self._count_page()
@@ -82,13 +86,19 @@ class _OpenPdf:
         self._pdf.close()
         self._structure.close()
 
-    def _page_shape(self, number: int) -> tuple[float, float, float] | None:
+    @functools.cached_property
+    def _missing(self) -> list[int]:
+        """The pages that the file counts but lacks."""
+        size, stated = pdfium.FS_SIZEF(), range(len(self._pdf) if len(self._pdf) > len(self._structure) else 0)
+        return [index + 1 for index in stated if not pdfium.FPDF_GetPageSizeByIndexF(self._pdf, index, size)]
+
+    def _page_shape(self, number: int, small: float) -> tuple[float, float, float] | None:
         if number in self._missing:
             return None
         with self._document(number) as (pdf, index):
             width, height = pdf.get_page_size(index)
         unit = self._structure.user_unit(index := self._index(number))
-        return width * unit, height * unit, self._structure.detail(index)
+        return width * unit, height * unit, self._structure.detail(index) if max(width, height) * unit < small else 0
 
     def _index(self, number: int) -> int:
         """In the structure, which skips the missing pages."""
@@ -132,8 +142,6 @@ class _OpenPdf:
         self._structure = PdfStructure(io.BytesIO(content) if isinstance(content, bytes) else content.open())
         if self.page_count() < 1:
             raise UnreadableError("has no pages")
-        size, stated = pdfium.FS_SIZEF(), range(len(self._pdf) if len(self._pdf) > len(self._structure) else 0)
-        self._missing = [index + 1 for index in stated if not pdfium.FPDF_GetPageSizeByIndexF(self._pdf, index, size)]
 
 
 def _load(content: bytes | StoredFile) -> pypdfium2.PdfDocument:

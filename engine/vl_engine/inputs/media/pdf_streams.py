@@ -2,6 +2,7 @@
 
 import io
 import re
+import struct
 import zlib
 from collections.abc import Iterator
 from decimal import Decimal
@@ -22,6 +23,8 @@ _JPEG_MARKER = re.compile(rb"\xff+([^\0\xff])")
 _PADDING = 64  # bytes that may follow the end marker
 _MOST_JPEG_ROWS = 65500  # that libjpeg reads
 _DAMAGED_JPEG = "a JPEG picture in it is damaged or cut short"
+_FAX_END, _NO_FAX_CODE = "000000000001" * 2, bytes(4)
+_FAX_FILLERS = b"\xff", b"\x55"  # rows like the one above, and rows whose edges move left
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 
@@ -121,6 +124,8 @@ class StreamChecker:
             self._check_jpeg(picture, int(height))
         elif last == "/JPXDecode":
             _check_jpeg_2000(self._encoded(picture))
+        elif last in ("/CCITTFaxDecode", "/CCF"):
+            _check_fax(self._encoded(picture), _last_parameters(picture), int(height))
         elif size is not None:
             bits = int(picture.get("/BitsPerComponent", 1)) * _components(picture)
             if 8 * size < width * (height - 1) * bits:
@@ -245,3 +250,28 @@ def _check_jpeg_2000(data: bytes) -> None:
             Image.open(io.BytesIO(data), formats=["JPEG2000"]).load()
         except (OSError, ValueError, SyntaxError):
             raise damaged("a JPEG 2000 picture in it is damaged or cut short") from None
+
+
+def _check_fax(data: bytes, parameters: Object | None, height: int) -> None:
+    """Group 4, which scanners write, has no checksum. What shows is a run of zeros, and rows that were never coded."""
+    if (entry(parameters, "/K") or 0) >= 0 or entry(parameters, "/EncodedByteAlign"):
+        return
+    coded, *after_zeros = data.rstrip(b"\0\r\n ").split(_NO_FAX_CODE, 1)
+    if _FAX_END in f"{int.from_bytes(coded[-_PADDING:]):b}".zfill(8 * len(coded[-_PADDING:])):
+        return
+    # The end marker may be left out. If every row is there, what follows the data makes no difference.
+    width = int(entry(parameters, "/Columns") or 1728)
+    if after_zeros or len({_decode_fax(data + filler * height, width, height) for filler in _FAX_FILLERS}) > 1:
+        raise damaged("a scan in it is damaged or cut short")
+
+
+def _decode_fax(data: bytes, width: int, height: int) -> bytes:
+    """Pillow decodes it only in a TIFF file."""
+    tags = {256: width, 257: height, 259: 4, 262: 0, 273: 8, 279: len(data)}
+    directory = struct.pack("<H", len(tags)) + b"".join(struct.pack("<HHII", tag, 4, 1, tags[tag]) for tag in tags)
+    try:
+        return Image.open(
+            io.BytesIO(b"II*\0" + struct.pack("<I", 8 + len(data)) + data + directory + bytes(4))
+        ).tobytes()
+    except OSError:
+        raise damaged("a scan in it is damaged") from None

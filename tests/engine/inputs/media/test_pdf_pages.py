@@ -1,5 +1,6 @@
 """A PDF's page is drawn whole, as from a clean file, or refused with the cause. It is never blank or short."""
 
+import io
 import os
 import zlib
 
@@ -103,6 +104,21 @@ def test_other_kinds_of_jpeg_are_checked_too(mode, options):
     assert ink(scan(data))
     with refused("JPEG picture in it is damaged"):
         drawn(scan(data[: len(data) * 2 // 3]))
+
+
+def test_a_fax_is_drawn_without_its_end_marker_but_not_without_its_rows():
+    file = saved(NOISE.convert("1"), "TIFF", compression="group4")
+    tags = Image.open(io.BytesIO(file)).tag_v2
+    data = file[tags[273][0] :][: tags[279][0]]
+
+    def fax(data):
+        entries = "/CCITTFaxDecode/DecodeParms<</K -1/Columns 112>>"
+        return scan(data, entries).replace(b"/DeviceRGB/BitsPerComponent 8", b"/DeviceGray/BitsPerComponent 1")
+
+    assert ink(fax(data)) and np.array_equal(drawn(fax(data[:-3])), drawn(fax(data)))
+    for flawed in (data[: len(data) // 2], data[:400] + bytes(64) + data[464:]):
+        with refused("a scan in it is damaged"):
+            drawn(fax(flawed))
 
 
 @pytest.mark.parametrize("stated", [0, 1, 2])

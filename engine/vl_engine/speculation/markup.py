@@ -16,8 +16,9 @@ Ahead = tuple[str, str]  # the page's next separator, if one comes next, and the
 
 _LONGEST = 10  # moves
 _ORDERS = (2, 3, 4, 6, _LONGEST)  # four count the locations of an element of DocTags
-_SHORTER_WEIGHT = 1.0  # a shorter context's estimate counts as this many moves, for each different move in a longer one
-_PRIOR_WEIGHT = 3.0
+_SHORTER_WEIGHT = 2.0  # a shorter context's estimate counts as this many moves, for each different move in a longer one
+_PRIOR_WEIGHT = 3.0  # and as at least this many in running text
+_MOST_CONTEXTS = 4096  # about 2 MiB
 # The first guess at the move after a copied piece, by the page's next separator.
 _AFTER_COPY = {
     "": (COPY, 0.95),
@@ -36,8 +37,9 @@ class MarkupModel:
 
     def observe(self, history: History, ahead: Ahead, move: str) -> None:
         for context in _contexts(history, ahead):
-            counts = self._counts.setdefault(context, {})
-            counts[move] = counts.get(move, 0) + 1
+            if context in self._counts or len(self._counts) < _MOST_CONTEXTS:
+                counts = self._counts.setdefault(context, {})
+                counts[move] = counts.get(move, 0) + 1
 
     def predict(self, history: History, ahead: Ahead) -> tuple[str, float]:
         """The likeliest move, and its chance."""

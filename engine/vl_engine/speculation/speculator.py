@@ -1,6 +1,7 @@
 """The engine's `Proposer`: it keeps a drafter for each sequence, and the earlier answers that they share."""
 
 import math
+import time
 from collections.abc import Callable, Set
 
 from vl_engine.config.settings import EngineSettings
@@ -16,7 +17,7 @@ from vl_engine.speculation.acceptance import (
     Acceptance,
     PredictionAcceptance,
 )
-from vl_engine.speculation.drafter import Drafter
+from vl_engine.speculation.drafter import Draft, Drafter
 from vl_engine.speculation.earlier_answers import AnswerIndex
 from vl_engine.speculation.matching import OPENING, as_text
 from vl_engine.speculation.policy import break_even, draft_lengths
@@ -27,6 +28,7 @@ from vl_engine.speculation.text_layer import TextLayer
 _FULL_LOAD = 0.9  # the chance to break even. Above it not even certain drafts gain much, so none is looked for
 # After a search that finds nothing worth checking, the next waits until searches take a small share of the time.
 _SEARCH_S, _SEARCH_SHARE = 5e-5, 0.03  # of the host, for each sequence
+_DRAFTING_S = 0.05  # of CPU time in one step, which every stream waits for. Sequences not reached by then get no draft
 
 
 class Speculator:
@@ -74,7 +76,11 @@ class Speculator:
         if least_chance > _FULL_LOAD or len(running) > (config.disable_by_batch_size or len(running)):
             return {}
         least_chance = max(least_chance, config.suffix_decoding_min_token_prob)
-        drafts = [self._drafter(each).draft(unknown + config.num_speculative_tokens, least_chance) for each in decoding]
+        most, deadline = unknown + config.num_speculative_tokens, time.thread_time() + _DRAFTING_S
+        drafts = [
+            self._drafter(each).draft(most, least_chance) if time.thread_time() < deadline else Draft([], [])
+            for each in decoding
+        ]
         lengths = draft_lengths([each.chances[unknown:] for each in drafts], cost, self._max_logits - len(running))
         self._rested_s = math.inf if any(lengths) else 0.0
         chosen = zip(decoding, drafts, lengths, strict=True)

@@ -203,6 +203,18 @@ def test_a_grammar_that_is_slow_to_walk_or_fails_ahead_only_loses_its_drafts(mon
     assert 0 < clock[0] < 0.3
 
 
+def test_many_slow_grammars_together_hold_a_step_up_for_a_bounded_time(monkeypatch):
+    clock = [0.0]
+
+    def fork():
+        clock[0] += 0.02
+        raise RequestError("Too many alternatives are open.")
+
+    monkeypatch.setattr("vl_engine.speculation.speculator.time", SimpleNamespace(thread_time=lambda: clock[0]))
+    speculator().propose([sequence(matcher=SimpleNamespace(fork=fork)) for _ in range(128)], COST)
+    assert 0 < clock[0] < 0.1
+
+
 def test_the_keys_of_speculative_config_bound_the_drafts():
     def drafts(**config):
         return list(map(len, write(speculator(**config), sequence(TEXT + PROMPT), TEXT)))

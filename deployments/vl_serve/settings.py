@@ -56,10 +56,7 @@ class ServiceSettings(Declared):
     )
     max_prompts: int = setting(1024, integer(), "The most answers to one list of prompts: its length times `n`.")
     share_cache_between_keys: bool = setting(
-        False,
-        switch,
-        "Lets requests with different API keys reuse each other's cached prompts and images, and draft from each "
-        "other's answers.",
+        False, switch, "Lets requests with different API keys reuse each other's cached prompts and images."
     )
     allowed_origins: tuple[str, ...] = setting(
         (), _origins, "The web origins whose pages may call the API (CORS). `*` allows all."

@@ -13,18 +13,27 @@ from starlette.responses import Response
 from vl_serve.api.body import read_object, too_large
 from vl_serve.api.encoding import to_json
 from vl_serve.api.errors import ApiError
+from vl_serve.routing.backend import OverloadedError
+from vl_serve.routing.byte_semaphore import ByteSemaphore
 from vl_serve.routing.fairness import has_room
-from vl_serve.settings import ServiceSettings
+from vl_serve.settings import Settings
+from vl_serve.telemetry.metrics import IngressMetrics
 
-_BODIES_AT_ONCE = 4  # times max_body_bytes: the bytes of all the bodies that are being read or parsed
+_BODIES_AT_ONCE = 4  # times max_body_bytes: the bytes of all the bodies that are being parsed and prepared
+_SMALL_BYTES = 2**16  # a smaller body never waits for others
 
 
 class BodyReader:
-    """Reads JSON bodies under max_body_bytes each, and under a budget of bytes that all of them share."""
+    """Reads JSON bodies under max_body_bytes each, and under a budget of bytes that all of them share.
 
-    def __init__(self, settings: ServiceSettings) -> None:
-        self._settings = settings
+    Parsing a body and building its prompt takes several times its size, so bodies wait for that as plain bytes.
+    """
+
+    def __init__(self, settings: Settings, metrics: IngressMetrics) -> None:
+        self._settings, self._metrics = settings.service, metrics
+        self._max_held_bytes = settings.fleet.max_held_media_bytes
         self._held_bytes: Counter[str] = Counter()  # by tenant
+        self._parsing = ByteSemaphore(_BODIES_AT_ONCE * self._settings.max_body_bytes)
 
     @contextlib.asynccontextmanager
     async def read(self, request: HttpRequest) -> AsyncIterator[dict[str, Any]]:
@@ -42,16 +51,23 @@ class BodyReader:
                     held[tenant] += len(part)
                     if size > limit:
                         raise too_large(self._settings)
-                    if part and not has_room(tenant, held[tenant], held.total(), _BODIES_AT_ONCE * limit):
-                        raise ApiError(
-                            429, "Too many uploads at once.", code="overloaded", headers={"retry-after": "1"}
-                        )
+                    if part and not has_room(tenant, held[tenant], held.total(), self._budget()):
+                        self._metrics.refusals += 1
+                        raise OverloadedError(1, "The server holds as many uploads as it may (max_held_media_bytes).")
                     data += part
-            body = await read_object(data, self._settings)
-            del data
-            yield body
+            async with contextlib.AsyncExitStack() as turn:
+                if size >= _SMALL_BYTES:
+                    with while_connected(request):
+                        await turn.enter_async_context(self._parsing.hold(tenant, size))
+                body = await read_object(data, self._settings)
+                del data
+                yield body
         finally:
             held[tenant] -= size
+
+    def _budget(self) -> int:
+        """The room that open requests' files leave, and always enough for text to get through."""
+        return max(self._max_held_bytes - self._metrics.held_media_bytes, self._parsing.limit)
 
 
 @contextlib.contextmanager

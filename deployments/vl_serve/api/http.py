@@ -41,7 +41,8 @@ def http_app(service: Service, keys: ApiKeys, proxied: bool = False) -> Starlett
     app = Starlette(routes=routes, middleware=middleware, exception_handlers={404: _no_route, 405: _wrong_method})
     app.router.redirect_slashes = False
     app.state.service, app.state.keys = service, keys
-    app.state.bodies, app.state.pacer = BodyReader(settings), StreamPacer(proxied)
+    app.state.bodies = BodyReader(service.settings, service.backend.telemetry.counts)
+    app.state.pacer = StreamPacer(proxied)
     app.state.open_requests = OpenRequests()
     return app
 

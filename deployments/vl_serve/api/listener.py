@@ -1,6 +1,7 @@
 """A uvicorn server, for an ingress that takes requests directly rather than through Serve's proxy."""
 
 import asyncio
+import resource
 import socket
 import ssl
 
@@ -14,7 +15,8 @@ from vl_serve.api.tls import tls_context
 from vl_serve.settings import LaunchSettings
 
 _KEEP_ALIVE_S = 90  # longer than clients keep an idle connection, so that they never write to one as it closes
-_BACKLOG = 2048
+_BACKLOG = 4096
+_OPEN_FILES = 10240  # macOS allows no more
 LAST_WRITE_S = 1.0  # for the errors of the requests that a shutdown ends
 
 
@@ -48,6 +50,9 @@ class HttpListener:
     """Serves an application made by `http_app`, on the running event loop, until `shut_down`."""
 
     def __init__(self, app: Starlette, launch: LaunchSettings) -> None:
+        # Each waiting request has a socket, and many shells allow only 1,024.
+        allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, min(most, _OPEN_FILES)), most))
         self._requests: OpenRequests = app.state.open_requests
         self._server = http_server(app, tls_context(launch))
         self._serving = asyncio.create_task(self._server.serve([listen(launch.host, launch.port)]))

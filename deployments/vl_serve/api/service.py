@@ -101,17 +101,18 @@ class Service:
     ) -> Generation:
         """`Frontend.prepare`, for a generation that will run on the backend."""
         self.max_model_len()
-        generation = await self.frontend.prepare(
-            context.id,
-            inputs,
-            params,
-            lambda request: self.backend.stream(request, context.record),
-            tenant=context.caller.cache_scope,
-            adapter=context.adapter,
-            scheduling=context.scheduling,
-            with_regions=with_regions,
-            while_building=context.record.span("fetch"),
-        )
+        with self.backend.reading_files(context.scheduling.tenant):
+            generation = await self.frontend.prepare(
+                context.id,
+                inputs,
+                params,
+                lambda request: self.backend.stream(request, context.record),
+                tenant=context.caller.cache_scope,
+                adapter=context.adapter,
+                scheduling=context.scheduling,
+                with_regions=with_regions,
+                while_building=context.record.span("fetch"),
+            )
         self.limiter.check_tokens(context.caller.tenant)  # again, for the key's requests that were prepared meanwhile
         context.record.expect_prompt_tokens(generation.usage.prompt_tokens)
         return generation

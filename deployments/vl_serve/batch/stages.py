@@ -110,7 +110,7 @@ class EngineStage:
         """Without a `question`, `column` holds each row's messages."""
         self._refusal: StartupError | None = None
         try:
-            self._engine = EngineClient(model.settings)
+            self._engine = EngineClient(model.settings.for_single_owner())
             self._answerer = Answerer(self._engine, model)
         except StartupError as error:  # raised from a constructor, Ray would bury it under a crash report
             self._refusal = error

@@ -47,6 +47,7 @@ class LoadUpdate(NamedTuple):
     load: ReplicaLoad
     waiting: WorkByClass
     leaving: bool = False
+    hung: bool = False
 
 
 class FileNeeded(NamedTuple):
@@ -71,8 +72,14 @@ class EngineLost(NamedTuple):
     verdict: Verdict | None = None
 
 
+class EngineHung(NamedTuple):
+    """The attempt should move if there is another replica. It is repeated while the engine hangs."""
+
+    verdict: Verdict | None = None  # as in `EngineLost`
+
+
 # From a replica, on a token connection.
-ReplicaMessage = Update | LoadUpdate | FileNeeded | AdapterUnavailable | EngineLost | Failure
+ReplicaMessage = Update | LoadUpdate | FileNeeded | AdapterUnavailable | EngineLost | EngineHung | Failure
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,7 @@ class ReplicaReport:
     )  # the fingerprints of cached prefixes, embeddings and adapters, as distinct uint64s
     waiting_work: WorkByClass = field(default_factory=dict)
     leaving: bool = False  # its node is about to go, so its streams should move
+    hung: bool = False  # its engine has stopped working, and may yet come back
     start_s: float = 0.0  # from Serve's request for this replica until it was ready
     adapters_on_device: int = 0
     adapters_on_disk: int = 0

@@ -29,6 +29,7 @@ from vl_serve.replicas.channel import TokenSender
 from vl_serve.replicas.messages import (
     NO_ATTEMPT,
     AdapterUnavailable,
+    EngineHung,
     EngineLost,
     FileNeeded,
     ListenerAddress,
@@ -39,6 +40,7 @@ from vl_serve.replicas.messages import (
 )
 from vl_serve.replicas.meter import LoadMeter
 from vl_serve.replicas.node import start_duration_s, wait_for_node_drain
+from vl_serve.replicas.watchdog import TICK_S, Watchdog, cpu_seconds
 
 _FIRST = -(2**63)  # the priority of a request on trial, since others wait for the verdict
 
@@ -110,7 +112,8 @@ class EngineReplica:
         self._leaving = False
         self._sampled_at = time.monotonic()
         self._reported: tuple[EngineStats, ReplicaReport, dict[str, Any]] | None = None
-        self._drain_watch: asyncio.Task[None] | None = None
+        self._watchdog = Watchdog(engine_settings.device != "cpu", engine_settings.stall_timeout_s)
+        self._watches: list[asyncio.Task[None]] = []
         self._start_s = start_duration_s()
         self._scaling = scaling | {START_KEY: self._start_s}
 
@@ -212,17 +215,29 @@ class EngineReplica:
 
     async def announce_leaving(self) -> None:
         """Tells every ingress that this node is about to go. They move its streams as soon as another replica runs."""
-        self._leaving, update = True, self._load_update()._replace(leaving=True)
-        for sender in self._senders:
-            sender.post(NO_ATTEMPT, update)
+        self._leaving = True
+        self._broadcast(self._load_update())
 
     async def _leave_with_node(self) -> None:
         await wait_for_node_drain()
         await self.announce_leaving()
 
+    async def _watch_engine(self) -> None:
+        """Tells every ingress of an engine that falls silent, long before `stall_timeout_s` ends it."""
+        stats = self._engine.stats
+        while self._is_healthy():
+            await asyncio.sleep(TICK_S)
+            was_late, last, stats = self._watchdog.late_s, stats, self._engine.stats
+            self._watchdog.tick(stats is not last, cpu_seconds(self._engine.info.pids))
+            if was_late or self._watchdog.late_s:
+                self._broadcast(self._load_update())
+            for ingress in self._ingresses.values() if self._watchdog.hung else ():
+                for opened in ingress.requests.values():
+                    opened.sender.post(opened.attempt_id, EngineHung(self._verdict(opened)))
+
     async def check_health(self) -> None:
-        if self._drain_watch is None:  # the constructor has no event loop, and Serve calls this right after it
-            self._drain_watch = asyncio.create_task(self._leave_with_node())
+        if not self._watches:  # the constructor has no event loop, and Serve calls this right after it
+            self._watches = [asyncio.create_task(self._leave_with_node()), asyncio.create_task(self._watch_engine())]
         self._engine.check_health()
 
     async def record_routing_stats(self) -> dict[str, Any]:
@@ -231,7 +246,7 @@ class EngineReplica:
         if self._reported:
             # Serve tells every ingress of each report that differs from the last, so an idle replica repeats itself.
             last_stats, last, values = self._reported
-            idle = not update.load.sequences and not last.load.sequences
+            idle = not any(load.sequences or load.backlog_s for load in (update.load, last.load))
             if (
                 idle
                 and healthy
@@ -240,7 +255,9 @@ class EngineReplica:
             ):
                 return values
         report = ReplicaReport.of(self._engine.info, stats, update.load, healthy, copied)
-        report = dataclasses.replace(report, waiting_work=update.waiting, leaving=self._leaving, start_s=self._start_s)
+        report = dataclasses.replace(
+            report, waiting_work=update.waiting, leaving=update.leaving, hung=update.hung, start_s=self._start_s
+        )
         self._reported = stats, report, report.routing_stats()
         return self._reported[2]
 
@@ -311,11 +328,15 @@ class EngineReplica:
 
     def _fail(self, opened: _OpenRequest, failure: Failure) -> None:
         if isinstance(failure, EngineDeadError):
-            verdict: Verdict = "culprit" if opened is self._on_trial else "bystander"
-            opened.sender.post(opened.attempt_id, EngineLost(str(failure), verdict if self._on_trial else None))
+            opened.sender.post(opened.attempt_id, EngineLost(str(failure), self._verdict(opened)))
         else:
             opened.sender.post(opened.attempt_id, failure)
         opened.end()
+
+    def _verdict(self, opened: _OpenRequest) -> Verdict | None:
+        if self._on_trial is None:
+            return None
+        return "culprit" if opened is self._on_trial else "bystander"
 
     def _is_healthy(self) -> bool:
         try:
@@ -326,7 +347,9 @@ class EngineReplica:
 
     def _load_update(self) -> LoadUpdate:
         load = self._meter.load(self._engine.stats, time.time())
-        return LoadUpdate(self._name, load, self._meter.waiting_work(), self._leaving)
+        # A step that is overdue is likely to take as long again.
+        load = load._replace(backlog_s=load.backlog_s + self._watchdog.late_s)
+        return LoadUpdate(self._name, load, self._meter.waiting_work(), self._leaving, self._watchdog.hung)
 
     def _send_load(self, accepted: _OpenRequest | None = None) -> None:
         """Acknowledges `accepted`, and tells every ingress of a change in load that they could not predict.
@@ -337,5 +360,8 @@ class EngineReplica:
         if accepted:
             accepted.sender.post(accepted.attempt_id, update)
         if self._meter.should_broadcast(update.load):
-            for sender in self._senders:
-                sender.post(NO_ATTEMPT, update)
+            self._broadcast(update)
+
+    def _broadcast(self, update: LoadUpdate) -> None:
+        for sender in self._senders:
+            sender.post(NO_ATTEMPT, update)

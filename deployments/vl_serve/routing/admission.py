@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from vl_engine.inputs.media.budget import reporting_reads
 from vl_engine.protocol.request import Request
 from vl_serve.routing.backend import OverloadedError
 from vl_serve.routing.fairness import has_room
@@ -14,6 +16,7 @@ from vl_serve.telemetry.metrics import IngressMetrics
 
 _MEMORY = 0.95  # of the correction, for each wait that it observes
 _LEAST_RATIO, _MOST_RATIO = 0.5, 4.0
+_TYPICAL_BOUND_S = 30.0  # the correction's scale where no bound is set, and it serves only `Retry-After`
 
 
 class QueueState(NamedTuple):
@@ -24,6 +27,8 @@ class QueueState(NamedTuple):
     oldest_s: float  # how long the first of the new request's class has waited
     ahead: float = 1.0  # the share of all waiting work, the replicas' included, that goes before the new request
     own_requests: int = 0  # of its tenant
+    tokens: int = 0  # in their prompts
+    own_tokens: int = 0
 
 
 def modelled_wait_s(queue: QueueState, replicas: int, least_wait_s: float) -> float:
@@ -45,10 +50,12 @@ def retry_after_s(
         # Other ingresses hold queues of their own, which show here only in how slowly this one moves.
         wait_s = max(wait_s, queue.ahead * least_wait_s + queue.oldest_s)
     fits = has_room(tenant, queue.own_requests + 1, queue.requests + 1, settings.max_waiting_requests)
-    if wait_s <= settings.max_queue_delay_s and fits:
+    fits = fits and has_room(tenant, queue.own_tokens, queue.tokens, settings.max_waiting_tokens)
+    bound_s = settings.max_queue_delay_s or math.inf
+    if wait_s <= bound_s and fits:
         return None
     # By then half of the bound is free again, so that clients who retry do not meet a queue that is still full.
-    return min(max(math.ceil(wait_s - min(wait_s, settings.max_queue_delay_s) / 2), 1), 60)
+    return min(max(math.ceil(wait_s - min(wait_s, bound_s) / 2), 1), 60)
 
 
 class WaitCorrection:
@@ -73,32 +80,63 @@ class WaitCorrection:
 
 
 class AdmissionController:
-    """Applies one ingress's bounds: on the wait, on the requests held, and on the bytes of their media."""
+    """Applies one ingress's bounds: on the wait, on the requests held, and on their tokens and bytes of media."""
 
     def __init__(self, settings: FleetSettings, metrics: IngressMetrics) -> None:
-        self.correction = WaitCorrection(settings.max_queue_delay_s)
+        self.correction = WaitCorrection(settings.max_queue_delay_s or _TYPICAL_BOUND_S)
         self._settings, self._metrics = settings, metrics
         self._file_bytes: Counter[str] = Counter()  # by tenant
+        self._lock = threading.RLock()  # for those bytes, since files are read in threads
 
     def admit(self, tenant: str, queue: QueueState, replicas: int, least_wait_s: float, file_bytes: int) -> float:
         """Returns the request's modelled wait, or 0 if there is no replica. Raises OverloadedError."""
-        own, total, limit = self._file_bytes[tenant], self._file_bytes.total(), self._settings.max_held_media_bytes
-        if file_bytes and total and not has_room(tenant, own + file_bytes, total + file_bytes, limit):
-            self._metrics.refusals += 1
-            raise OverloadedError(5, "The server holds as many bytes of media as it may (max_held_media_bytes).")
+        self._check_room(tenant, file_bytes)
         if seconds := retry_after_s(queue, replicas, least_wait_s, self._settings, self.correction.ratio, tenant):
             self._metrics.refusals += 1
             raise OverloadedError(seconds)
         return modelled_wait_s(queue, replicas, least_wait_s) if replicas else 0.0
 
     @contextlib.contextmanager
+    def reading_files(self, tenant: str) -> Iterator[None]:
+        """Counts the files of the prompts that are built in the block, as they arrive. Raises OverloadedError."""
+        held = 0
+
+        def hold(size: int) -> None:
+            nonlocal held
+            with self._lock:
+                self._check_room(tenant, size, held)
+                self._count(tenant, size)
+                held += size
+
+        try:
+            with reporting_reads(hold):
+                yield
+        finally:
+            self._count(tenant, -held)
+
+    @contextlib.contextmanager
     def holding_files(self, request: Request) -> Iterator[None]:
         """The ingress keeps a request's files until it ends, since an engine may ask for them again."""
         tenant, size = request.scheduling.tenant, request.prompt.file_bytes
-        self._file_bytes[tenant] += size
-        self._metrics.held_media_bytes += size
+        self._count(tenant, size)
         try:
             yield
         finally:
-            self._file_bytes[tenant] -= size
-            self._metrics.held_media_bytes -= size
+            self._count(tenant, -size)
+
+    def _check_room(self, tenant: str, size: int, held: int = 0) -> None:
+        """For a request that holds `held` bytes and wants `size` more. One that is alone always has room."""
+        with self._lock:
+            own, total = self._file_bytes[tenant], self._file_bytes.total()
+        if (
+            size
+            and total > held
+            and not has_room(tenant, own + size, total + size, self._settings.max_held_media_bytes)
+        ):
+            self._metrics.refusals += 1
+            raise OverloadedError(5, "The server holds as many bytes of media as it may (max_held_media_bytes).")
+
+    def _count(self, tenant: str, size: int) -> None:
+        with self._lock:
+            self._file_bytes[tenant] += size
+            self._metrics.held_media_bytes += size

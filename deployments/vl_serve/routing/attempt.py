@@ -16,10 +16,11 @@ class ReplicaLostError(Exception):
 class Attempt:
     """The dispatcher writes to it as messages arrive, and the request's stream reads from it."""
 
-    def __init__(self, id: int, request: Request, record: PromptRecord | None, deadline: float) -> None:
+    def __init__(self, id: int, request: Request, record: PromptRecord | None, timeout_s: float, now: float) -> None:
         self.id, self.record = id, record
         self.request: Request | None = request  # with its files
-        self.deadline = deadline  # for a replica to accept it
+        self.timeout_s, self.deadline = timeout_s, now + timeout_s  # for a replica to accept it
+        self.had_turn = False  # it has been sent to a replica
         self.booked: str | None = None  # the replica that it was last sent to
         self.connection: ReplicaConnection | None = None  # of the replica that accepted it
         self.accepted_at = 0.0
@@ -38,6 +39,8 @@ class Attempt:
 
     def add(self, update: Update) -> None:
         """Buffers an update, merged with any unread one of the same choice."""
+        if self.record:  # now, since a client may never read it
+            self.record.charge_output(len(update.token_ids))
         earlier = self._updates.setdefault(update.index, update)
         if earlier is not update:
             earlier.extend(update)

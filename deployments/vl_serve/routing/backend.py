@@ -54,6 +54,9 @@ class Backend(Protocol):
     def admit(self, scheduling: SchedulingClass) -> None:
         """Raises OverloadedError if a request would be refused now. Call it before fetching its media."""
 
+    def reading_files(self, tenant: str) -> contextlib.AbstractContextManager[None]:
+        """Build a prompt in this block. It raises OverloadedError once there is no room for the prompt's files."""
+
     def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         """Yields the output since the last yield, as one update for each choice. Closing it aborts the request.
 
@@ -82,6 +85,9 @@ class LocalBackend:
     def admit(self, scheduling: SchedulingClass) -> None:
         pass
 
+    def reading_files(self, tenant: str) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     async def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         prompt_record = record.add_prompt(request) if record else None
         if prompt_record:
@@ -89,6 +95,7 @@ class LocalBackend:
         async with contextlib.aclosing(self._engine.generate(request)) as stream:
             async for updates in stream:
                 if prompt_record:
+                    prompt_record.charge_output(sum(len(update.token_ids) for update in updates))
                     prompt_record.observe(updates, time.monotonic())
                 yield updates
 

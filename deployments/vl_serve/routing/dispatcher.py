@@ -15,6 +15,7 @@ from vl_serve.replicas.cost import RequestProfile
 from vl_serve.replicas.messages import (
     NO_ATTEMPT,
     AdapterUnavailable,
+    EngineHung,
     EngineLost,
     FileNeeded,
     LoadUpdate,
@@ -61,7 +62,7 @@ class Dispatcher:
         self._attempts: dict[int, Attempt] = {}
         self._sends: dict[int, asyncio.Task[None]] = {}  # by attempt id; a send may outlive its attempt
         self._suspensions: dict[str, asyncio.TimerHandle] = {}  # by replica
-        self._admission = AdmissionController(settings, metrics)
+        self.admission = AdmissionController(settings, metrics)
         self._lost_at = -math.inf
 
     @property
@@ -75,7 +76,7 @@ class Dispatcher:
         """See `Backend.admit` and `AdmissionController.admit`."""
         queue, table = self._queue.state(scheduling, service_s), self._fleet.table
         least_wait_s = table.least_wait_s(self._clock.time())
-        return self._admission.admit(scheduling.tenant, queue, len(table), least_wait_s, file_bytes)
+        return self.admission.admit(scheduling.tenant, queue, len(table), least_wait_s, file_bytes)
 
     async def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         """See `Backend.stream`."""
@@ -93,11 +94,11 @@ class Dispatcher:
         avoid: set[str] = set()
         admitted_at = self._clock.monotonic()
         deadline = admitted_at + self._settings.replica_timeout_s
-        with self._admission.holding_files(request):
+        with self.admission.holding_files(request):
             while True:
-                if self._clock.monotonic() >= deadline:
+                if (now := self._clock.monotonic()) >= deadline:
                     raise self._late()
-                attempt = Attempt(next(self._attempt_ids), remainder, prompt_record, deadline)
+                attempt = Attempt(next(self._attempt_ids), remainder, prompt_record, deadline - now, now)
                 self._queue.add(attempt.id, profile, avoid, resumed=remainder is not request)
                 self._start_attempt(attempt, remainder.without_files(), profile, retries.on_trial)
                 progressed = False
@@ -106,7 +107,7 @@ class Dispatcher:
                         updates, now = await attempt.read(), self._clock.monotonic()
                         if not progressed and remainder is request and (report := updates[0].report):
                             waited_s = attempt.accepted_at - admitted_at + report.timings.queue
-                            self._admission.correction.observe(modelled_s, waited_s)
+                            self.admission.correction.observe(modelled_s, waited_s)
                         progressed = True
                         for update in updates:
                             progress.add(update, now)
@@ -121,6 +122,7 @@ class Dispatcher:
 
                 if attempt.replica is None or attempt.passed_on:
                     avoid.update(filter(None, [attempt.replica]))
+                    deadline = attempt.deadline
                     self._count_rejection(retries)
                     await asyncio.sleep(RETRY_PAUSE_S)
                 else:
@@ -149,7 +151,9 @@ class Dispatcher:
             if attempt_id not in self._attempts and (send := self._sends.get(attempt_id)):
                 send.cancel()  # or the transport would go on asking
         elif attempt and attempt_id in self._attempts and not attempt.connection:
-            attempt.booked = replica
+            if not attempt.had_turn:  # its wait in line does not count
+                attempt.deadline = self._clock.monotonic() + attempt.timeout_s
+            attempt.booked, attempt.had_turn = replica, True
             attempt.set_timeout(ACCEPT_TIMEOUT_S, self._on_not_accepted)
         return replica
 
@@ -184,6 +188,10 @@ class Dispatcher:
             self.mark_dead(source.replica)
             attempt.engine_lost = message
             attempt.fail(ReplicaLostError(message.reason))
+        elif isinstance(message, EngineHung):
+            if self._fleet.table and source.replica not in self._fleet.table and not attempt.failure:
+                attempt.engine_lost = EngineLost("its engine hangs", message.verdict)
+                attempt.fail(ReplicaLostError(attempt.engine_lost.reason))
         else:
             attempt.fail(message)
 
@@ -196,7 +204,16 @@ class Dispatcher:
 
     def _wait_in_line(self, attempt: Attempt) -> None:
         attempt.booked = None
-        attempt.set_timeout(attempt.deadline - self._clock.monotonic(), lambda attempt: attempt.fail(self._late()))
+        attempt.set_timeout(attempt.deadline - self._clock.monotonic(), self._on_deadline)
+
+    def _on_deadline(self, attempt: Attempt) -> None:
+        """The wait behind other requests has no limit, so the timeout counts from when a replica was last up."""
+        up_at = self._clock.monotonic() if self._fleet.table else self._fleet.serving_until
+        if attempt.had_turn or (deadline := up_at + self._settings.replica_timeout_s) <= attempt.deadline:
+            attempt.fail(self._late())
+        else:
+            attempt.deadline = deadline
+            self._wait_in_line(attempt)
 
     def _start_attempt(self, attempt: Attempt, request: Request, profile: RequestProfile, on_trial: bool) -> None:
         self._attempts[attempt.id] = attempt

@@ -101,8 +101,9 @@ class RequestQueue:
         # Time spent waiting for the first replica to start says nothing of how fast the queue moves.
         oldest_s = self._clock.monotonic() - max(first.added_at, self._fleet.serving_since) if first else 0.0
         ahead = share_ahead(own, self._work(self._waiting.values()), service_s)
-        own_requests = sum(entry.profile.scheduling.tenant == own.tenant for entry in held)
-        return QueueState(len(held), sum(entry.service_s for entry in held), oldest_s, ahead, own_requests)
+        work_s, tokens = sum(entry.service_s for entry in held), sum(entry.profile.tokens for entry in held)
+        own_prompts = [entry.profile.tokens for entry in held if entry.profile.scheduling.tenant == own.tenant]
+        return QueueState(len(held), work_s, oldest_s, ahead, len(own_prompts), tokens, sum(own_prompts))
 
     def _dispatch(self) -> None:
         """Books all that can go now, and looks again soon if any is left."""

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import ray
@@ -64,6 +65,9 @@ class ServeBackend:
 
     def admit(self, scheduling: SchedulingClass) -> None:
         self._dispatcher.admit(scheduling)
+
+    def reading_files(self, tenant: str) -> AbstractContextManager[None]:
+        return self._dispatcher.admission.reading_files(tenant)
 
     def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         return self._dispatcher.stream(request, record)

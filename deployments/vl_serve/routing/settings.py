@@ -21,16 +21,19 @@ class FleetSettings(Declared):
         non_negative,
         "Replicas that traffic needed are kept for this many start times, if that is longer than `downscale_delay_s`.",
     )
-    max_queue_delay_s: float = setting(30.0, number(), "A request that would wait longer is refused with a 429.")
-    max_waiting_requests: int = setting(
-        1024, integer(), "The most requests that one ingress holds while replicas are busy or starting."
+    max_queue_delay_s: float | None = setting(
+        None, number(), "A request that would wait longer is refused with a 429. Default: it waits for its turn."
     )
+    max_waiting_requests: int = setting(
+        4096, integer(), "The most requests that one ingress holds while replicas are busy or starting."
+    )
+    max_waiting_tokens: int = setting(2**25, integer(), "The most tokens in the prompts of those requests.")
     max_held_media_bytes: int = setting(
-        4 * 2**30, integer(), "The size of the media files that one ingress keeps for its waiting and running requests."
+        4 * 2**30, integer(), "The size of the uploads, downloads and files that one ingress keeps for open requests."
     )
     max_failovers: int = setting(2, integer(0), "How often a request may move on from a replica that died under it.")
     replica_timeout_s: float = setting(
-        600.0, number(), "How long a request waits for a replica, such as one starting from zero, before it gets a 503."
+        600.0, number(), "How long a request waits while no replica is up, as in a start from zero, before its 503."
     )
     allowed_lora_sources: tuple[str, ...] = setting(
         (),

@@ -95,7 +95,7 @@ class RequestRecord:
         self.seconds.setdefault(name, end - start)
 
     def expect_prompt_tokens(self, tokens: int) -> None:
-        """Charges the key for prompts that are about to run. What never gets a first token is given back."""
+        """Charges the key for prompts that are about to run. See `end` for what is given back."""
         self._pending_tokens += tokens
         self.usage.pending_tokens += tokens
 
@@ -116,6 +116,10 @@ class RequestRecord:
         self.counts.statuses[str(status)] += 1
         self.usage.requests += 1
         self.usage.refusals += status == 429
+        if status < 500:  # an engine worked on these, although their caller left or was refused before any token
+            for prompt in self._prompts:
+                if prompt.reached_engine and not prompt.report:
+                    self.count_prompt_tokens(prompt.prompt_tokens)
         self.expect_prompt_tokens(-self._pending_tokens)
         if status == 200:
             self.counts.duration.add(now - self.began)
@@ -215,6 +219,7 @@ class PromptRecord:
         self.params = request.params
         self.prompt_tokens, self.media = len(request.prompt.token_ids), len(request.prompt.media)
         self.output_tokens = 0
+        self.reached_engine = False
         self.finish_reasons: list[str] = []
         self.report: Report | None = None  # the first
         self.first_token_at = self.queue_s = 0.0
@@ -227,7 +232,7 @@ class PromptRecord:
 
     def placed(self, replica: str) -> None:
         now = time.monotonic()
-        self._record.replica = replica
+        self._record.replica, self.reached_engine = replica, True
         self._record.add_span("route", self._routing_since, now, {"vl_serve.replica": replica})
         if not self.report:
             self._placed_at = now
@@ -237,11 +242,14 @@ class PromptRecord:
         self._record.failovers += 1
         self._routing_since = time.monotonic()
 
+    def charge_output(self, tokens: int) -> None:
+        """Charges the key for tokens that were generated, whether or not its client reads them."""
+        self._record.usage.output_tokens += tokens
+
     def observe(self, updates: list[Update], now: float) -> None:
         for update in updates:
             tokens = len(update.token_ids)
             self.output_tokens += tokens
-            self._record.usage.output_tokens += tokens
             if choice := self._choices.get(update.index):
                 if tokens:
                     self._inter_token.add(gap := (now - choice.latest_at) / tokens, tokens)

@@ -25,7 +25,7 @@ class KeyUsage:
 _COUNTERS = {
     "requests": "A key's requests that have ended.",
     "refusals": "A key's requests that got a 429.",
-    "prompt_tokens": "Tokens in the prompts that a key had answered.",
+    "prompt_tokens": "Tokens in the prompts that an engine took from a key.",
     "output_tokens": "Tokens generated for a key.",
 }
 

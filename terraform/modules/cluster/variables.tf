@@ -206,9 +206,9 @@ variable "tls" {
 }
 
 variable "idle_timeout_s" {
-  description = "How long the load balancer lets a request go without a byte: through a cold start, or a whole answer that is not streamed."
+  description = "How long the load balancer lets a request go without a byte: through a cold start, a queue, or a whole answer that is not streamed."
   type        = number
-  default     = 900
+  default     = 3600
   nullable    = false
 
   validation {

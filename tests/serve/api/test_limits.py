@@ -66,7 +66,7 @@ def test_a_body_of_undeclared_length_is_refused_while_it_is_read(api):
 
 def test_the_body_limit_is_exact_and_stalled_uploads_share_a_bounded_budget(demo_engine):
     body = json.dumps({"messages": HELLO, "max_tokens": 1}).encode()
-    with serving(demo_engine, max_body_bytes=1000) as api:
+    with serving(demo_engine, max_body_bytes=1000, max_held_media_bytes=4000) as api:
         assert api.post(CHAT, content=body.ljust(1000)).status_code == 200
         api.refusal(body.ljust(1001), status=413)
         stalled = [upload(api, "Content-Length", 1000) for _ in range(4)]

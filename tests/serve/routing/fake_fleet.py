@@ -106,6 +106,7 @@ class FakeReplica:
         self.stops_for = None  # the id of a request that kills it
         self._stopped = None
         self.replica, self.files, self.leaving = name, [], False
+        self.hung = False  # what it says of its engine
         self.waiting_work = {}  # by scheduling class
         self.queue_s = 0.0  # the wait that it reports with a first token
         self._trials, self._on_trial = asyncio.Lock(), None
@@ -117,13 +118,14 @@ class FakeReplica:
         self.files.append(file)
 
     def load_update(self):
-        return LoadUpdate(self.name, self.load(), self.waiting_work, self.leaving)
+        return LoadUpdate(self.name, self.load(), self.waiting_work, self.leaving, self.hung)
 
     def load(self):
         return ReplicaLoad(CLOCK.time(), self.backlog_s, prefill_token_s=TOKEN_S)
 
     def report(self):
-        return ReplicaReport(self.load(), True, INFO, Counters(), 0, 0, 0, b"", self.waiting_work, self.leaving)
+        state = self.waiting_work, self.leaving, self.hung
+        return ReplicaReport(self.load(), True, INFO, Counters(), 0, 0, 0, b"", *state)
 
     def post(self, attempt_id, message):
         self._fleet.dispatcher.on_message(attempt_id, message, self)
@@ -180,7 +182,7 @@ class FakeFleet:
     """The dispatcher's transport. `backlogs` names the replicas, each with the seconds of work that it reports."""
 
     def __init__(self, backlogs, **settings):
-        self.state, self.telemetry = FleetState(seed=0), Telemetry("test", log_requests=False)
+        self.state, self.telemetry = FleetState(0, CLOCK), Telemetry("test", log_requests=False)
         self.metrics = self.telemetry.counts
         self.dispatcher = Dispatcher(self, self.state, FleetSettings(**settings), self.metrics, CLOCK)
         self.replicas, self._listed = {}, []

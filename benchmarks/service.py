@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 import yaml
 
-from vl_serve.loopback import LOOPBACK_ENVIRONMENT
+from vl_serve.local.cluster import LOOPBACK_ENVIRONMENT
 
 VL_SERVE = (sys.executable, "-m", "vl_serve")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

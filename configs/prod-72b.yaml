@@ -2,7 +2,7 @@
 proxy_location: EveryNode
 
 http_options:
-  host: 0.0.0.0
+  host: 0.0.0.0  # other machines are answered only with VL_SERVE_API_KEY set, or allow_unauthenticated under args
   port: 8000
 
 # Serve's fastest mode that opens no further port. The controller and the replicas must agree on it.

@@ -47,9 +47,9 @@ variable "api_keys" {
   validation {
     condition = trimspace(var.api_keys) == "" || try(length(yamldecode(trimprefix(var.api_keys, "\uFEFF"))) > 0 && alltrue([
       for entry in concat(yamldecode(trimprefix(var.api_keys, "\uFEFF"))) :
-      can(regex("^[A-Za-z0-9._~+/=-]{16,}$", entry.key)) && length(setsubtract(keys(entry), ["key", "name", "priority", "max_concurrent_requests", "tokens_per_minute"])) == 0
+      can(regex("^[A-Za-z0-9._~+/=-]{16,}$", entry.key)) && length(setsubtract(keys(entry), ["key", "name", "priority", "max_concurrent_requests", "tokens_per_minute", "metrics"])) == 0
     ]), false)
-    error_message = "api_keys must be a YAML or JSON list of {key, name, priority, max_concurrent_requests, tokens_per_minute}, and each key at least 16 letters, digits or ._~+/=-."
+    error_message = "api_keys must be a YAML or JSON list of {key, name, priority, max_concurrent_requests, tokens_per_minute, metrics}, and each key at least 16 letters, digits or ._~+/=-."
   }
 }
 

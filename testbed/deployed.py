@@ -34,6 +34,7 @@ class Deployed:
         """`engine` and `ingress` go into those deployments' blocks of configs/demo.yaml."""
         self._config = read_config("demo.yaml")
         application = self._config["applications"][0]
+        application["args"]["hang_timeout_s"] = 600  # tests pause the engines to keep streams open
         application["args"] |= {"model": str(self._checkpoint), "served_model_name": MODEL, **args}
         application["runtime_env"]["env_vars"] |= dict(environment)
         self._ingress, self._engine = application["deployments"]

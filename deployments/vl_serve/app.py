@@ -14,9 +14,11 @@ from vl_engine.models.checkpoint import Checkpoint, is_remote
 from vl_engine.models.remote.hub import is_offline
 from vl_serve.adapters.catalog import CatalogSettings
 from vl_serve.adapters.deployment import CatalogReplica
+from vl_serve.api.keys import ApiKeys
+from vl_serve.api.serve_run_keys import serve_run_keys
 from vl_serve.fleet.autoscaler import HEADROOM_KEY, HOLD_KEY, TARGET_DELAY_KEY
 from vl_serve.ingress import Ingress
-from vl_serve.ray_internals import HEAD_NODE_RESOURCE
+from vl_serve.ray_internals import HEAD_NODE_RESOURCE, is_ray_worker
 from vl_serve.replicas.replica import EngineReplica
 from vl_serve.routing.router import CacheAwareRouter
 from vl_serve.settings import LaunchSettings, Settings
@@ -31,6 +33,7 @@ _SURGE_PERCENT = 25
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The builder that Serve configs name. `args` holds the settings of docs/configuration.md."""
     settings = Settings.from_mapping(args)
+    keys = _deployers_keys()
     engine = settings.engine.but(download_retry_s=settings.engine.download_retry_s or _DOWNLOAD_RETRY_S)
     # Serve keeps what is built here, so the ingress and every replica, however late, open the same revision.
     if is_remote(engine.model):
@@ -41,7 +44,15 @@ def build(args: Mapping[str, Any]) -> serve.Application:
                 raise
     settings = with_slots_decided(dataclasses.replace(settings, engine=engine))
     catalog = catalog_deployment(settings)
-    return ingress_deployment(engine_deployment(settings, catalog), settings, catalog=catalog)
+    return ingress_deployment(engine_deployment(settings, catalog), settings, catalog=catalog, keys=keys)
+
+
+def _deployers_keys() -> ApiKeys | None:
+    """Those of this process, if it is the one that deploys. A config is built in a task of Serve's instead."""
+    if not is_ray_worker():
+        return ApiKeys.from_environment()
+    serve_run_keys()  # saves them now, since the command may have ended by the time that an ingress starts
+    return None
 
 
 def with_slots_decided(settings: Settings) -> Settings:
@@ -61,6 +72,7 @@ def ingress_deployment(
     settings: Settings,
     launch: LaunchSettings | None = None,
     catalog: serve.Application | None = None,
+    keys: ApiKeys | None = None,
     **options: Any,
 ) -> serve.Application:
     """The deployment named "ingress". Given `launch`, it listens on that port itself. `options` are Serve's."""
@@ -73,7 +85,7 @@ def ingress_deployment(
         "max_surge_percent": _SURGE_PERCENT,
     }
     deployment = serve.deployment(serve.ingress()(Ingress)).options(**defaults | options)
-    return deployment.bind(engine, settings, launch, catalog)
+    return deployment.bind(engine, settings, launch, catalog, keys)
 
 
 def engine_deployment(
@@ -98,7 +110,9 @@ def engine_deployment(
         "logging_config": {"enable_access_log": False},  # the ingress logs each request
     }
     scaling = {name: getattr(settings.fleet, name) for name in (TARGET_DELAY_KEY, HEADROOM_KEY, HOLD_KEY)}
-    return serve.deployment(EngineReplica, **defaults | options).bind(engine, scaling, catalog)
+    return serve.deployment(EngineReplica, **defaults | options).bind(
+        engine, scaling, settings.fleet.hang_timeout_s, catalog
+    )
 
 
 def catalog_deployment(settings: Settings, **options: Any) -> serve.Application | None:

@@ -14,10 +14,12 @@ from vl_serve.adapters.served import ServedAdapters
 from vl_serve.api.http import http_app
 from vl_serve.api.keys import ApiKeys
 from vl_serve.api.listener import HttpListener
+from vl_serve.api.serve_run_keys import follow_serve_run, serve_run_keys
 from vl_serve.api.service import Service
-from vl_serve.loopback import keep_local_replica_on_loopback
+from vl_serve.ray_internals import bind_replica_port_to_node_address
+from vl_serve.replicas.messages import checkpoint_name
 from vl_serve.routing.serve_backend import ServeBackend
-from vl_serve.routing.tenants import Tenant, TenantLimiter
+from vl_serve.routing.tenants import TenantLimiter
 from vl_serve.settings import LaunchSettings, Settings
 from vl_serve.telemetry.metrics import IngressMetrics
 
@@ -33,22 +35,29 @@ class Ingress:
         settings: Settings,
         launch: LaunchSettings | None,
         catalog: DeploymentHandle | None = None,
+        given_keys: ApiKeys | None = None,
     ) -> None:
-        keep_local_replica_on_loopback()
+        """`given_keys` are those of the program that deployed it. A config has those of its `serve run` instead."""
+        bind_replica_port_to_node_address()
         map_large_buffers()
-        keys = ApiKeys.from_environment(needs_admin=bool(settings.fleet.allowed_lora_sources))
+        own_keys = ApiKeys.from_environment()
+        keys = (await asyncio.to_thread(serve_run_keys) if given_keys is None else given_keys).or_else(own_keys)
+        if settings.fleet.allowed_lora_sources:
+            keys.require_admin()
         checkpoint = await asyncio.to_thread(Checkpoint.from_settings, settings.engine)
         tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)
-        self._backend = await ServeBackend.start(engine, settings.fleet)
+        self._backend = await ServeBackend.start(engine, settings.fleet, checkpoint_name(settings.engine))
         adapters = ServedAdapters(self._backend.telemetry.counts.adapters)
         if catalog:
             await adapters.follow(CatalogClient(catalog))
         service = Service(settings, checkpoint, tokenizer, self._backend, adapters)
         self._http = http_app(service, keys, proxied=launch is None)
-        if keys.limited_tenants and launch is None:
-            self._sharing = asyncio.create_task(self._share_usage(service.limiter, keys.limited_tenants))
+        if given_keys is None:
+            self._following = asyncio.create_task(follow_serve_run(keys, own_keys))
         if launch:
             self._listener = HttpListener(self._http, launch)
+        else:
+            self._sharing = asyncio.create_task(self._share_usage(service.limiter, keys))
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         """The hook through which `serve.ingress()` takes an application that the constructor built."""
@@ -66,11 +75,12 @@ class Ingress:
         """For the launcher: see `HttpListener.shut_down`."""
         return await self._listener.shut_down(timeout_s)
 
-    async def _share_usage(self, limiter: TenantLimiter, tenants: set[Tenant]) -> None:
+    async def _share_usage(self, limiter: TenantLimiter, keys: ApiKeys) -> None:
         """Makes a key's limits hold for the whole fleet, by counting what it has used at the other ingresses."""
         while True:
             await asyncio.sleep(_USAGE_PERIOD_S)
-            limiter.set_peers(await self._backend.ingress_metrics(), tenants)
+            if tenants := keys.limited_tenants:
+                limiter.set_peers(await self._backend.ingress_metrics(), tenants)
 
     async def __del__(self) -> None:
         if hasattr(self, "_backend"):

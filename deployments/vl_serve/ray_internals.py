@@ -9,7 +9,7 @@ only the local launcher uses should not break `serve run`.
 import importlib
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from ray.serve.handle import DeploymentHandle
@@ -85,7 +85,64 @@ def is_node_draining() -> bool:
     return ray.get_runtime_context().get_node_id() in draining
 
 
-# Used with adapters
+def bind_replica_port_to_node_address() -> None:
+    """Makes this Serve replica open its gRPC port on the node's address alone. Call it in the constructor.
+
+    Serve opens that port on every interface once the constructor returns, and has no option for the address. So the
+    function that it opens the port with is replaced.
+    """
+    import ray
+    from ray._common.network_utils import build_address
+    from ray._common.tls_utils import add_port_to_grpc_server
+    from ray.serve._private import replica
+
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
+
+
+# Used to find the keys of `serve run`
+
+
+class Driver(NamedTuple):
+    """A program that has connected to the cluster."""
+
+    job_id: str
+    command_line: str
+    address: str  # of its node
+    pid: int
+    running: bool
+
+
+def drivers() -> list[Driver]:
+    """It blocks. Oldest first. The public source is the REST API of Ray's dashboard."""
+    import ray
+
+    worker: Any = ray._private.worker.global_worker
+    jobs = worker.gcs_client.get_all_job_info(
+        skip_submission_job_info_field=True, skip_is_running_tasks_field=True, timeout=_QUERY_TIMEOUT_S
+    )
+    return [
+        Driver(job.job_id.hex(), job.entrypoint, job.driver_address.ip_address, job.driver_pid, not job.is_dead)
+        for job in sorted(jobs.values(), key=lambda job: job.start_time)
+    ]
+
+
+def is_ray_worker() -> bool:
+    """Whether this process runs tasks or an actor. Ray's public test logs a warning in any other."""
+    import ray
+
+    return ray._private.worker.global_worker.mode == ray.WORKER_MODE
+
+
+def serve_instance_id() -> str:
+    """It changes when Serve is shut down and started again, and not when its controller restarts."""
+    from ray.serve import context
+
+    client: Any = context._get_global_client()
+    return client._controller._actor_id.hex()
+
+
+# Used with adapters, and for those keys
 
 # A resource that only the head has. Serve places its own controller with it.
 HEAD_NODE_RESOURCE = "node:__internal_head__"
@@ -144,21 +201,6 @@ CONTROLLER_BANNERS = re.compile(
     rb"|^.*/ray/runtime_context.py:\d+: RayDeprecationWarning: .*\nUse get_actor_id.*\n(  .*\n)?",
     re.MULTILINE,
 )
-
-
-def bind_replica_port_to_node_address() -> None:
-    """Makes this Serve replica open its gRPC port on the node's address alone. Call it in the constructor.
-
-    Serve opens that port on every interface once the constructor returns, and has no option for the address. So the
-    function that it opens the port with is replaced.
-    """
-    import ray
-    from ray._common.network_utils import build_address
-    from ray._common.tls_utils import add_port_to_grpc_server
-    from ray.serve._private import replica
-
-    address = build_address(ray.util.get_node_ip_address(), 0)
-    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
 
 
 class LocalNode:

@@ -58,6 +58,12 @@ class ServiceSettings(Declared):
     share_cache_between_keys: bool = setting(
         False, switch, "Lets requests with different API keys reuse each other's cached prompts and images."
     )
+    allow_unauthenticated: bool = setting(
+        False,
+        switch,
+        "Lets a server without API keys answer other machines, as behind a gateway that checks its callers. "
+        "A `--host` other than loopback implies it.",
+    )
     allowed_origins: tuple[str, ...] = setting(
         (), _origins, "The web origins whose pages may call the API (CORS). `*` allows all."
     )

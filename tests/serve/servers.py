@@ -31,6 +31,12 @@ CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/r
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
+def post_scope(path):
+    """For a test that calls the application itself, as a client on loopback."""
+    ends = {"client": ("127.0.0.1", 50000), "server": ("127.0.0.1", 8000)}
+    return {"type": "http", "method": "POST", "path": path, "headers": [], **ends}
+
+
 def start_engine(model, **settings):
     return EngineClient(EngineSettings(model=str(model), device="cpu", kv_cache_memory_bytes="128MiB", **settings))
 

@@ -19,8 +19,7 @@ import vl_engine
 import vl_kernels
 import vl_serve
 from vl_serve import ray_internals
-from vl_serve.local.cluster import LOG_ENVIRONMENT, SERVE_ENVIRONMENT
-from vl_serve.loopback import LOOPBACK_ENVIRONMENT, keep_local_replica_on_loopback
+from vl_serve.local.cluster import LOG_ENVIRONMENT, LOOPBACK_ENVIRONMENT, SERVE_ENVIRONMENT
 
 SOURCES = [path for package in (vl_serve, vl_engine, vl_kernels) for path in Path(package.__path__[0]).rglob("*.py")]
 DOCUMENTED_MODULES = {"ray", "ray.data", "ray.exceptions", "ray.serve"} | {
@@ -147,16 +146,11 @@ def test_serve_sleeps_between_choices_only_if_it_is_told_to(backs_off):
     assert asyncio.run(sleeps()) == (3 if backs_off else 0)
 
 
-@pytest.mark.parametrize(("environment", "address"), [({}, "[::]:0"), (LOOPBACK_ENVIRONMENT, "127.0.0.1:0")])
-def test_a_replicas_port_is_moved_to_loopback_on_a_local_cluster_and_nowhere_else(monkeypatch, environment, address):
+def test_a_replicas_port_is_opened_on_its_nodes_address_alone(monkeypatch):
     assert 'add_port_to_grpc_server(self._server, "[::]:0")' in inspect.getsource(replica)
     monkeypatch.setattr(replica, "add_port_to_grpc_server", replica.add_port_to_grpc_server)  # to restore it
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
-    for name in LOOPBACK_ENVIRONMENT:
-        monkeypatch.delenv(name, raising=False)
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    keep_local_replica_on_loopback()
+    ray_internals.bind_replica_port_to_node_address()
     opened = []
     replica.add_port_to_grpc_server(SimpleNamespace(add_insecure_port=opened.append), "[::]:0")
-    assert opened == [address]
+    assert opened == ["127.0.0.1:0"]

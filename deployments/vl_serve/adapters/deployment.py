@@ -22,7 +22,7 @@ from vl_engine.errors import EngineError, RequestError
 from vl_serve import ray_internals
 from vl_serve.adapters.catalog import AdapterCatalog, CatalogSettings
 from vl_serve.adapters.listing import Listing
-from vl_serve.loopback import keep_local_replica_on_loopback
+from vl_serve.ray_internals import bind_replica_port_to_node_address
 
 _CALL_TIMEOUT_S = 60.0  # long enough for Serve to start the catalog again
 _CHANGE_TIMEOUT_S = 900.0  # a load may download gigabytes
@@ -50,7 +50,7 @@ class CatalogReplica:
     """The class of the adapters deployment. Its list is saved in the cluster's store, and its snapshots on its node."""
 
     def __init__(self, settings: CatalogSettings) -> None:
-        keep_local_replica_on_loopback()
+        bind_replica_port_to_node_address()
         # Another base model under the same application's name starts with no adapters.
         owner = f"{serve.get_replica_context().app_name}\n{settings.engine.model}"
         key = hashlib.sha256(owner.encode()).hexdigest()[:16]

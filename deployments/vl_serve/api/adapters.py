@@ -6,7 +6,9 @@ from pydantic import Field
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
+from vl_engine.credentials import without_credentials
 from vl_serve.adapters.listing import Catalog, UnknownAdapterError
+from vl_serve.api.access_log import log_entry
 from vl_serve.api.connection import bytes_response
 from vl_serve.api.errors import ApiError
 from vl_serve.api.keys import ADMIN_KEY_VARIABLE
@@ -30,6 +32,7 @@ async def load(request: HttpRequest) -> Response:
     catalog = _catalog(request)
     async with request.app.state.bodies.read(request) as body:
         fields = LoadAdapterRequest.parse(body)
+    log_entry(request.scope).fields.update(adapter=fields.lora_name, source=without_credentials(fields.lora_path))
     await catalog.load(fields.lora_name, fields.lora_path, fields.load_inplace)
     return _success(fields.lora_name, "added")
 
@@ -38,6 +41,7 @@ async def unload(request: HttpRequest) -> Response:
     catalog = _catalog(request)
     async with request.app.state.bodies.read(request) as body:
         fields = UnloadAdapterRequest.parse(body)
+    log_entry(request.scope).fields.update(adapter=fields.lora_name)
     try:
         await catalog.unload(fields.lora_name)
     except UnknownAdapterError as error:

@@ -23,6 +23,11 @@ def field_name(path: JsonPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in path).removeprefix(".")
 
 
+def count_values(body: bytes | bytearray) -> int:
+    """An upper bound, which takes no parsing."""
+    return sum(map(body.count, b",[{"))
+
+
 async def read_object(body: bytes | bytearray, settings: ServiceSettings) -> dict[str, Any]:
     if len(body) < _INLINE_BYTES:
         return parse_object(body, settings)
@@ -33,7 +38,7 @@ def parse_object(body: bytes | bytearray, settings: ServiceSettings) -> dict[str
     if len(body) > settings.max_body_bytes:
         raise too_large(settings)
     # Three bytes of JSON can become seventy of Python, so values are counted before any is made.
-    if len(body) > settings.max_json_items and sum(map(body.count, b",[{")) > settings.max_json_items:
+    if len(body) > settings.max_json_items and count_values(body) > settings.max_json_items:
         raise RequestError(f"The request holds more values than max_json_items ({settings.max_json_items}).")
     try:
         value = json.loads(body)

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from vl_serve.api.body import read_object, too_large
+from vl_serve.api.body import count_values, read_object, too_large
 from vl_serve.api.encoding import to_json
 from vl_serve.api.errors import ApiError
 from vl_serve.routing.backend import OverloadedError
@@ -20,6 +20,7 @@ from vl_serve.settings import Settings
 from vl_serve.telemetry.metrics import IngressMetrics
 
 _BODIES_AT_ONCE = 4  # times max_body_bytes: the bytes of all the bodies that are being parsed and prepared
+_BYTES_A_VALUE = 1024  # a parsed value is copied several times before its request is ready
 _SMALL_BYTES = 2**16  # a smaller body never waits for others
 
 
@@ -58,7 +59,9 @@ class BodyReader:
             async with contextlib.AsyncExitStack() as turn:
                 if size >= _SMALL_BYTES:
                     with while_connected(request):
-                        await turn.enter_async_context(self._parsing.hold(tenant, size))
+                        values_bytes = _BYTES_A_VALUE * await asyncio.to_thread(count_values, data)
+                        weight = max(size, min(values_bytes, self._parsing.limit // 2))
+                        await turn.enter_async_context(self._parsing.hold(tenant, weight))
                 body = await read_object(data, self._settings)
                 del data
                 yield body

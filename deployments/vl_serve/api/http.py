@@ -11,29 +11,33 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from vl_serve.api import missing_routes, unknown_fields
+from vl_serve.api.access_log import AccessLogMiddleware, log_entry
 from vl_serve.api.connection import BodyReader, bytes_response, error_response
 from vl_serve.api.errors import CLIENT_LEFT, ApiError, as_api_error
-from vl_serve.api.generation import StreamPacer
+from vl_serve.api.generation import GenerationEndpoint, StreamPacer
 from vl_serve.api.keys import ApiKeys, Caller
+from vl_serve.api.local_access import KeylessPolicy
 from vl_serve.api.request_id import HEADER as REQUEST_ID
 from vl_serve.api.request_id import RequestIdMiddleware
 from vl_serve.api.routes import ROUTES
 from vl_serve.api.service import Service
 from vl_serve.api.shutdown import OpenRequests
+from vl_serve.settings import Settings
+
+_HEALTH, _METRICS = "/health", "/metrics"
 
 
 def http_app(service: Service, keys: ApiKeys, proxied: bool = False) -> Starlette:
     """`proxied` says that requests come through Serve's proxy."""
     settings = service.settings.service
-    admin_routes_on = bool(service.settings.fleet.allowed_lora_sources)
-    key_check = Middleware(_KeyMiddleware, keys, settings.share_cache_between_keys, admin_routes_on)
-    middleware = [Middleware(_ErrorMiddleware), key_check]
+    middleware = [Middleware(_ErrorMiddleware), Middleware(_KeyMiddleware, keys, service.settings)]
     if settings.root_path:
         middleware.insert(0, Middleware(_RootPathMiddleware, settings.root_path))
     if origins := settings.allowed_origins:
         exposed = ["retry-after", REQUEST_ID, unknown_fields.HEADER]
         cors = Middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=exposed)
         middleware.insert(0, cors)
+    middleware.insert(0, Middleware(AccessLogMiddleware, service.backend.telemetry))
     if not proxied:
         middleware.insert(0, Middleware(RequestIdMiddleware))
     # A model's name may hold slashes.
@@ -61,7 +65,9 @@ class _ErrorMiddleware:
         except Exception as error:
             if scope["type"] != "http":
                 raise
-            await error_response(as_api_error(error))(scope, receive, send)
+            failure = as_api_error(error)
+            log_entry(scope).fields.update(error=failure.code or type(error).__name__, param=failure.param)
+            await error_response(failure)(scope, receive, send)
 
 
 class _RootPathMiddleware:
@@ -81,22 +87,32 @@ class _RootPathMiddleware:
 
 class _KeyMiddleware:
     """Asks for an API key on every path but the public routes', unknown paths included. An admin route that is
-    on needs the admin key instead.
+    on needs the admin key instead. A server without keys answers whom `KeylessPolicy` allows, and any health probe.
 
     It passes on the `Caller` as `request.user`, and the path as it was judged: without trailing slashes.
     """
 
-    def __init__(self, app: ASGIApp, keys: ApiKeys, share_cache: bool, admin_routes_on: bool) -> None:
-        self._app, self._keys, self._share_cache, self._admin_routes_on = app, keys, share_cache, admin_routes_on
+    def __init__(self, app: ASGIApp, keys: ApiKeys, settings: Settings) -> None:
+        self._app, self._keys = app, keys
+        self._share_cache = settings.service.share_cache_between_keys
+        self._admin_routes_on = bool(settings.fleet.allowed_lora_sources)
+        self._keyless = KeylessPolicy(settings.service.allow_unauthenticated, settings.service.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path, caller = _route_path(scope), Caller()
             route, authorization = ROUTES.get(path), Headers(scope=scope).get("authorization", "")
+            entry = log_entry(scope)
+            entry.polled = path in (_HEALTH, _METRICS)
             if route and route.admin and self._admin_routes_on:
                 self._keys.check_admin(authorization)
+            elif not self._keys and path != _HEALTH:
+                self._keyless.check(scope)
             elif not (route and route.public):
                 caller = self._keys.caller(authorization)
+            entry.fields["key_name"] = caller.tenant.name or None
+            if route and scope["method"] == route.method:
+                entry.recorded = isinstance(route.endpoint, GenerationEndpoint)
             user = caller._replace(cache_scope="") if self._share_cache else caller
             scope = {**scope, "path": scope.get("root_path", "") + path, "user": user}
         await self._app(scope, receive, send)

@@ -3,14 +3,15 @@
 import dataclasses
 import hashlib
 import hmac
+import itertools
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import yaml
 
-from vl_engine.config.declaration import Parser, integer
+from vl_engine.config.declaration import Parser, integer, switch
 from vl_engine.errors import StartupError
 from vl_serve.api.errors import ApiError
 from vl_serve.routing.tenants import Tenant
@@ -28,42 +29,54 @@ class Caller(NamedTuple):
     cache_scope: str = ""  # requests of different scopes share no cache entry
 
 
-def keys_in_environment() -> list[str]:
+def keys_in_environment(environment: Mapping[str, str] = os.environ) -> list[str]:
     for variable in KEY_VARIABLES:
-        if variable in os.environ:
-            if keys := _split(os.environ[variable]):
+        if variable in environment:
+            if keys := _split(environment[variable]):
                 return keys
             raise StartupError(f"The API key is empty. Give one, or leave out --api-key and unset {variable}.")
     return []
 
 
 class ApiKeys:
-    """The keys that a server accepts. With none, it accepts every request.
+    """The keys that a server accepts. With none, `KeylessPolicy` says whom it answers.
 
-    A key with no tenant is one of its own, named by its position: key-1, key-2. The `admin` keys open the routes that
-    change the fleet, and only those.
+    A key with no tenant is one of its own, named by its position: key-1, key-2. The first such key is the operator's,
+    and may read the metrics. The `admin` keys open the routes that change the fleet, and only those.
     """
 
     def __init__(self, keys: Iterable[str | tuple[str, Tenant]] = (), admin: Iterable[str] = ()) -> None:
         self._tenants: dict[bytes, Tenant] = {}  # by the key's digest
+        plain_tenants = itertools.chain([Tenant(metrics=True)], itertools.repeat(Tenant()))
         for position, each in enumerate(keys, 1):
-            key, tenant = (each, Tenant()) if isinstance(each, str) else each
+            key, tenant = (each, next(plain_tenants)) if isinstance(each, str) else each
             tenant = dataclasses.replace(tenant, name=tenant.name or f"key-{position}")
             if any(other.name == tenant.name and other != tenant for other in self._tenants.values()):
                 raise StartupError(f"The API keys named {tenant.name!r} share their limits, so give them equal ones.")
             self._tenants.setdefault(_digest(key), tenant)
         self._admin = set(map(_digest, admin))
-        if self._admin & self._tenants.keys():
-            raise StartupError(f"{ADMIN_KEY_VARIABLE} must differ from every API key.")
+        self._check_admin_differs()
 
     @classmethod
-    def from_environment(cls, needs_admin: bool = False) -> "ApiKeys":
-        named, admin = os.environ.get(NAMED_KEYS_VARIABLE), _split(os.environ.get(ADMIN_KEY_VARIABLE, ""))
-        if needs_admin and not admin:
+    def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "ApiKeys":
+        named, admin = environment.get(NAMED_KEYS_VARIABLE), _split(environment.get(ADMIN_KEY_VARIABLE, ""))
+        return cls([*(() if named is None else _named_keys(named)), *keys_in_environment(environment)], admin)
+
+    def or_else(self, other: "ApiKeys") -> "ApiKeys":
+        """These keys, with the other's API keys if there are none here, and likewise its admin keys."""
+        keys = ApiKeys()
+        keys._tenants, keys._admin = self._tenants or other._tenants, self._admin or other._admin
+        keys._check_admin_differs()
+        return keys
+
+    def replace_with(self, other: "ApiKeys") -> None:
+        self._tenants, self._admin = other._tenants, other._admin
+
+    def require_admin(self) -> None:
+        if not self._admin:
             raise StartupError(
                 f"allowed_lora_sources lets callers change the fleet, so set a key in {ADMIN_KEY_VARIABLE}."
             )
-        return cls([*(() if named is None else _named_keys(named)), *keys_in_environment()], admin)
 
     def __len__(self) -> int:
         return len(self._tenants)
@@ -91,6 +104,10 @@ class ApiKeys:
             raise ApiError(403, f"This route needs the admin key ({ADMIN_KEY_VARIABLE}).", code="admin_key_required")
         raise _unauthorized(f"the admin key ({ADMIN_KEY_VARIABLE})")
 
+    def _check_admin_differs(self) -> None:
+        if self._admin & self._tenants.keys():
+            raise StartupError(f"{ADMIN_KEY_VARIABLE} must differ from every API key.")
+
 
 def _split(keys: str) -> list[str]:
     """Commas or white space separate keys."""
@@ -105,6 +122,15 @@ def _offered(authorization: str) -> bytes:
     """The digest of a header's bearer key. It is empty for another scheme."""
     scheme, _, key = authorization.strip().partition(" ")
     return hashlib.sha256(key.strip().encode("latin-1")).digest() if scheme.lower() == "bearer" else b""
+
+
+def check_metrics_access(caller: Caller) -> None:
+    if caller.tenant.name and not caller.tenant.metrics:
+        message = (
+            f"The metrics show every key's usage, so they need the first key of {KEY_VARIABLES[0]}, or one with "
+            f"`metrics: true` in {NAMED_KEYS_VARIABLE}."
+        )
+        raise ApiError(403, message, code="metrics_key_required")
 
 
 def _unauthorized(key: str) -> ApiError:
@@ -129,6 +155,7 @@ _FIELDS: dict[str, Parser] = {
     "priority": _priority,
     "max_concurrent_requests": integer(),
     "tokens_per_minute": integer(),
+    "metrics": switch,
 }
 _NULLS = ("", "~", "null")
 

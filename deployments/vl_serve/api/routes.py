@@ -11,6 +11,7 @@ from vl_engine.inputs.media.preview import draw_preview
 from vl_serve.api import adapters, chat, completions, openapi, requests, responses, unknown_fields
 from vl_serve.api.connection import bytes_response, json_response, while_connected
 from vl_serve.api.generation import GenerationEndpoint
+from vl_serve.api.keys import check_metrics_access
 from vl_serve.api.openapi import RouteSpec
 from vl_serve.api.responses_api import endpoints as responses_api
 from vl_serve.api.responses_api import shapes
@@ -49,6 +50,7 @@ async def _health(request: HttpRequest) -> Response:
 
 
 async def _metrics(request: HttpRequest) -> Response:
+    check_metrics_access(request.user)
     return bytes_response(await _service(request).backend.metrics(), {"content-type": METRICS_TYPE})
 
 

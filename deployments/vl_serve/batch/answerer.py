@@ -19,7 +19,7 @@ from vl_serve.batch.pages import THE_FILE, Page
 from vl_serve.batch.records import PageAnswer, failure
 from vl_serve.batch.retries import PAUSES_S
 
-# For a page whose first answer looped. A checkpoint's own top_k is often 1, which would undo the temperature.
+# For a page whose first answer looped.
 _SECOND_TRY: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}
 _SHORTEST_LOOP = 256  # tokens
 

@@ -56,7 +56,7 @@ class Ledger:
     """
 
     def __init__(self, output: str, listing: FoundFiles, pages: str | None, provenance: Provenance) -> None:
-        self._name, self._listing, self._pages, self._provenance = output, listing, pages, provenance
+        self._name, self._listing, self._pages, self._provenance = source_name(output), listing, pages, provenance
         self._made_with = {name: value for name, value in provenance.record({}).items() if name != "files"}
         self._files: dict[str, _FileRecords] = {}
         self._replaced: set[int] = set()
@@ -144,6 +144,7 @@ class Ledger:
         return lines
 
     def _note_earlier(self, key: int, record: dict[str, Any]) -> None:
+        record = record | {"source": source_name(record["source"])}  # a stored one may hold credentials
         state = _state(record)
         if state != RecordState.FAILED and (file := self._listing.files.get(source := record["source"])):
             made_with = record["made_with"]

@@ -15,7 +15,7 @@ from pyarrow.fs import FileSelector, LocalFileSystem
 
 from vl_engine.errors import StartupError
 from vl_serve.batch.records import record_schema
-from vl_serve.batch.sources import filesystem_of, is_remote
+from vl_serve.batch.sources import filesystem_of, is_remote, source_name
 
 _RECORDS_A_PART = 4096
 # A kill loses the records that no part holds yet: those of a tenth of the job's time, within these bounds.
@@ -29,7 +29,7 @@ class PartFolder:
     """
 
     def __init__(self, location: str, suffix: str) -> None:
-        self._name, self._suffix = location, suffix
+        self._name, self._suffix = source_name(location), suffix
         self._lock: int | None = None
         self._parts: dict[str, range] = {}  # the keys in each, oldest first
         self._pending: list[dict[str, Any]] = []
@@ -40,7 +40,7 @@ class PartFolder:
         else:
             self._filesystem, self._path = LocalFileSystem(), os.path.abspath(location)
         if self._filesystem.get_file_info(self._path).is_file:
-            raise StartupError(f"{location} is a file, and this output is a folder of parts. Name another.")
+            raise StartupError(f"{self._name} is a file, and this output is a folder of parts. Name another.")
         if not is_remote(location):
             os.makedirs(self._path, exist_ok=True)
             self._lock = os.open(self._path, os.O_RDONLY)

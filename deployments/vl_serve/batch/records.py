@@ -3,6 +3,8 @@
 import re
 from typing import TYPE_CHECKING, Any, TypedDict
 
+from vl_engine.credentials import without_credentials
+
 if TYPE_CHECKING:
     import pyarrow as pa
 
@@ -21,7 +23,7 @@ class PageAnswer(TypedDict):
 
 
 def failure(message: str) -> PageAnswer:
-    sentence = re.sub("^the ", "The ", message)  # a field's name keeps its case
+    sentence = re.sub("^the ", "The ", without_credentials(message))  # a field's name keeps its case
     return dict.fromkeys(PageAnswer.__annotations__) | {"error": sentence}  # type: ignore[return-value]
 
 

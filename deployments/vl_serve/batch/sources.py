@@ -15,8 +15,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
+from vl_engine.credentials import USER_INFO, without_credentials
 from vl_engine.errors import StartupError
 from vl_serve.batch.provenance import file_stamp
 
@@ -33,7 +34,7 @@ _FILESYSTEMS: dict[str, "tuple[FileSystem, str]"] = {}  # by bucket, since makin
 
 @dataclass(frozen=True, slots=True)
 class SourceFile:
-    location: str  # an absolute path, or a URI
+    location: str  # an absolute path, or a URI with any credentials that it was given
     stamp: str  # while it stays the same, so does the content
 
 
@@ -89,7 +90,8 @@ def is_remote(location: str) -> bool:
 
 
 def source_name(location: str) -> str:
-    """As a record gives it. A file's name need not be UTF-8, and a record must be."""
+    """As a record gives it: without credentials, and in UTF-8, which a file's name need not be."""
+    location = without_credentials(location) if is_remote(location) else location
     return os.fsencode(location).decode(errors="backslashreplace")
 
 
@@ -97,15 +99,23 @@ def filesystem_of(uri: str) -> "tuple[FileSystem, str]":
     """The filesystem, and the path within it. After the bucket a URI is taken as written, spaces and all."""
     from pyarrow import ArrowException, fs
 
-    scheme, _, rest = uri.partition("://")
-    bucket, _, key = rest.partition("/")
-    if (root := f"{scheme.lower()}://{quote(bucket, '@:')}") not in _FILESYSTEMS:
+    root, key = _split(uri)
+    if root not in _FILESYSTEMS:
         try:
             _FILESYSTEMS[root] = fs.FileSystem.from_uri(root)
         except ArrowException as error:
-            raise OSError(f"{uri} cannot be opened: {error}") from None
+            raise OSError(without_credentials(f"{uri} cannot be opened: {error}")) from None
     filesystem, top = _FILESYSTEMS[root]
     return filesystem, posixpath.join(top, key).rstrip("/")
+
+
+def _split(uri: str) -> tuple[str, str]:
+    """The URI of the bucket, as pyarrow takes it, and the rest. A secret in it may be percent-encoded or not."""
+    scheme, _, rest = uri.partition("://")
+    credentials = found[0] if (found := re.match(USER_INFO, rest)) else ""
+    bucket, _, key = rest.removeprefix(credentials).partition("/")
+    encoded = credentials and f"{quote(unquote(credentials[:-1]), ':')}@"
+    return f"{scheme.lower()}://{encoded}{quote(bucket, '@:')}", key
 
 
 def find_files(patterns: Iterable[str]) -> FoundFiles:
@@ -206,12 +216,11 @@ def _list_remote(pattern: str) -> Iterator[tuple[SourceFile, bool]]:
         entries = [whole]
     else:
         entries = filesystem.get_file_info(FileSelector("/".join(parts[:fixed]), allow_not_found=True, recursive=True))
-    scheme, _, rest = pattern.partition("://")
-    bucket, glob_below = rest.partition("/")[0], _Glob.of(parts[fixed:], pattern.endswith("/"))
+    root, glob_below = _split(pattern)[0], _Glob.of(parts[fixed:], pattern.endswith("/"))
     for entry in sorted(entries, key=lambda entry: entry.path):
         names = entry.path.split("/")
         below = names[fixed:]
         hidden = any(name.startswith(".") for name in below)
         if entry.is_file and not hidden and functools.reduce(_Glob.after, below, glob_below).matched:
-            location = "/".join([f"{scheme.lower()}://{bucket}", *names[1:]])
+            location = "/".join([root, *names[1:]])
             yield SourceFile(location, f"{entry.size}-{entry.mtime_ns}"), whole.is_file

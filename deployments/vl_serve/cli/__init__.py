@@ -8,8 +8,10 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from vl_engine.config.declaration import all_problems
+from vl_engine.credentials import without_credentials
 from vl_engine.errors import EngineError, RequestError, StartupError
 from vl_serve.cli.command_line import read_command_line
+from vl_serve.cli.process_title import hide_secrets
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
@@ -41,7 +43,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
     words, others = read_command_line(command, argv[1:])
     if others.refusals:
-        command.exit(2, f"{command.prog}: {all_problems([*others.refusals, *others.bad_values])}\n")
+        problems = without_credentials(all_problems([*others.refusals, *others.bad_values]))
+        command.exit(2, f"{command.prog}: {problems}\n")
     if others.bad_values:
         raise StartupError(all_problems(others.bad_values))
     args, extra = command.parse_known_args(words)
@@ -62,11 +65,12 @@ def main(argv: Sequence[str] | None = None, when_ready: Callable[[str], None] | 
     argv = sys.argv[1:] if argv is None else argv
     try:
         args = parse(argv)
+        hide_secrets(args)
         args.when_ready = when_ready
         os.environ.update(args.environment)
         return args.run_subcommand(args)
     except (StartupError, RequestError, EngineError, OSError) as error:
-        print(f"vl-serve {_command_name(argv)}: {error}", file=sys.stderr)
+        print(f"vl-serve {_command_name(argv)}: {without_credentials(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

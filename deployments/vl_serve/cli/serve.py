@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags]"
     flags.add_model(parser)
     flags.add_api_key(
-        parser, "The keys that requests must bring. Prefer VL_SERVE_API_KEY, which other users cannot see in `ps`."
+        parser, "The keys that requests must bring. Prefer VL_SERVE_API_KEY, which stays out of the shell's history."
     )
     flags.add_settings(parser, "This machine", LaunchSettings.declarations())
     flags.add_settings(parser, "Model, prompts and media", EngineSettings.declarations())

@@ -12,8 +12,14 @@ from typing import Any
 import psutil
 
 from vl_serve.local.logs import forward_worker_output
-from vl_serve.loopback import LOOPBACK_ENVIRONMENT
 from vl_serve.ray_internals import LOCAL_NODE_ENVIRONMENT, LocalNode
+
+# For the process that starts a cluster on loopback. Ray's workers inherit it.
+LOOPBACK_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too, this makes 127.0.0.1 the node's address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 
 # Serve's fastest mode that opens no further port. The files in configs/ set the same variables.
 SERVE_ENVIRONMENT = {

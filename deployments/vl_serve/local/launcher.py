@@ -23,6 +23,7 @@ from vl_engine.planning.limits import check_split
 from vl_engine.protocol.stats import EngineInfo
 from vl_serve.api.keys import ApiKeys
 from vl_serve.api.listener import LAST_WRITE_S, listen
+from vl_serve.api.local_access import is_loopback
 from vl_serve.api.tls import tls_context
 from vl_serve.local.cluster import local_cluster
 from vl_serve.ray_internals import FIXED_FLEET_ENVIRONMENT, route_in_thread
@@ -43,7 +44,9 @@ def serve_until_stopped(
     with contextlib.suppress(KeyboardInterrupt):
         signals.install()
         # These checks need no Ray, so they come first and fail fast.
-        keys = ApiKeys.from_environment(needs_admin=bool(settings.fleet.allowed_lora_sources))
+        keys = ApiKeys.from_environment()
+        if settings.fleet.allowed_lora_sources:
+            keys.require_admin()
         tls_context(launch)
         with listen(launch.host, launch.port) as listener:
             host, port = listener.getsockname()[:2]
@@ -51,7 +54,9 @@ def serve_until_stopped(
         checkpoint = Checkpoint.from_settings(settings.engine)
         check_split(checkpoint.config, settings.engine)
         settings = dataclasses.replace(settings, engine=settings.engine.but(revision=checkpoint.revision))
-        if not keys and launch.ssl_cert_reqs != "required" and not ipaddress.ip_address(host).is_loopback:
+        if launch.ssl_cert_reqs == "required" or not is_loopback(host):
+            settings = dataclasses.replace(settings, service=settings.service.but(allow_unauthenticated=True))
+        if not keys and launch.ssl_cert_reqs != "required" and not is_loopback(host):
             _say(f"Anyone who can reach port {port} can use this server. To require a key, set VL_SERVE_API_KEY.")
 
         _say(f"Starting {settings.engine.model}...")
@@ -59,7 +64,7 @@ def serve_until_stopped(
         with local_cluster() as node:
             try:
                 signals.install()  # Ray has put in a handler of its own
-                ingress = route_in_thread(_deploy(settings, launch))
+                ingress = route_in_thread(_deploy(settings, launch, keys))
                 infos = _engine_infos(ingress, launch.data_parallel_size)
                 summary = describe_start(settings.engine, infos, checkpoint.config.max_positions)
                 signals.interrupt = False
@@ -132,7 +137,7 @@ def _drain(ingress: "DeploymentHandle", timeout_s: float, signals: "_StopSignals
         wait(0.0, 2 * LAST_WRITE_S, signals_allowed=math.inf)
 
 
-def _deploy(settings: Settings, launch: LaunchSettings) -> "DeploymentHandle":
+def _deploy(settings: Settings, launch: LaunchSettings, keys: ApiKeys) -> "DeploymentHandle":
     """Returns a handle to the ingress."""
     import ray
     from ray import serve
@@ -163,7 +168,7 @@ def _deploy(settings: Settings, launch: LaunchSettings) -> "DeploymentHandle":
     # The controller's own complaints are left out because a replica's failure is reported below, without its traceback.
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     try:
-        return serve.run(ingress_deployment(engine, settings, launch, catalog, **options), name="vl-serve")
+        return serve.run(ingress_deployment(engine, settings, launch, catalog, keys, **options), name="vl-serve")
     except RuntimeError as error:
         deployments = serve.status().applications["vl-serve"].deployments.values()
         failures = [deployment.message for deployment in deployments if deployment.status == "DEPLOY_FAILED"]

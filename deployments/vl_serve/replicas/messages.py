@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Self
 
 from vl_engine import sampling_params
+from vl_engine.config.settings import EngineSettings
 from vl_engine.protocol import messages, request
 from vl_engine.protocol import stats as engine_stats
 from vl_engine.protocol.request import Failure, Request, Update
@@ -18,6 +19,11 @@ from vl_serve.replicas.cost import AdapterProfile, ReplicaLoad, RequestProfile, 
 from vl_serve.telemetry.metrics import ReplicaMetrics
 
 NO_ATTEMPT = 0  # the attempt id of a message that concerns no request
+
+
+def checkpoint_name(settings: EngineSettings) -> str:
+    """An ingress uses only the replicas that agree with it on this, since an update runs old and new side by side."""
+    return f"{settings.model}@{settings.revision}"
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class ReplicaRequest:
     reply_to: ListenerAddress
     attempt_id: int  # unique for `reply_to`
     on_trial: bool = False  # an engine died before giving it a token, so it must not start beside another such request
+    checkpoint: str | None = None  # the `checkpoint_name` that its tokens are for
 
 
 class LoadUpdate(NamedTuple):
@@ -102,6 +109,7 @@ class ReplicaReport:
     start_s: float = 0.0  # from Serve's request for this replica until it was ready
     adapters_on_device: int = 0
     adapters_on_disk: int = 0
+    checkpoint: str | None = None  # see `checkpoint_name`
 
     @classmethod
     def of(

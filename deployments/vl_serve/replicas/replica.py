@@ -24,7 +24,7 @@ from vl_engine.protocol.stats import EngineStats
 from vl_serve.adapters.copies import AdapterCopies
 from vl_serve.adapters.deployment import CatalogClient, folder_for_copies
 from vl_serve.fleet.autoscaler import START_KEY
-from vl_serve.loopback import keep_local_replica_on_loopback
+from vl_serve.ray_internals import bind_replica_port_to_node_address
 from vl_serve.replicas.channel import TokenSender
 from vl_serve.replicas.messages import (
     NO_ATTEMPT,
@@ -37,6 +37,7 @@ from vl_serve.replicas.messages import (
     ReplicaReport,
     ReplicaRequest,
     Verdict,
+    checkpoint_name,
 )
 from vl_serve.replicas.meter import LoadMeter
 from vl_serve.replicas.node import start_duration_s, wait_for_node_drain
@@ -83,10 +84,14 @@ class EngineReplica:
     """The class of the engine deployment. Every method but `_on_output` runs on the replica's event loop."""
 
     def __init__(
-        self, engine_settings: EngineSettings, scaling: dict[str, float], catalog: DeploymentHandle | None = None
+        self,
+        engine_settings: EngineSettings,
+        scaling: dict[str, float],
+        hang_timeout_s: float,
+        catalog: DeploymentHandle | None = None,
     ) -> None:
         """`scaling` holds the settings that the autoscaling policy reads from this replica's metrics."""
-        keep_local_replica_on_loopback()
+        bind_replica_port_to_node_address()
         map_large_buffers()
         gpus, ranks = len(ray.get_gpu_ids()), engine_settings.tensor_parallel_size
         # A replica that was given GPUs uses them or fails. For one that was not, any GPU in sight is another actor's.
@@ -98,6 +103,7 @@ class EngineReplica:
                 "Make them equal, or set device to cpu."
             )
         self._name = serve.get_replica_context().replica_id.unique_id
+        self._checkpoint = checkpoint_name(engine_settings)
         _show_engine_log()
         self._engine = EngineClient(engine_settings, measure_rates=True)
         self._meter = LoadMeter(self._engine.info.max_num_seqs, self._engine.info.max_loras)
@@ -112,7 +118,7 @@ class EngineReplica:
         self._leaving = False
         self._sampled_at = time.monotonic()
         self._reported: tuple[EngineStats, ReplicaReport, dict[str, Any]] | None = None
-        self._watchdog = Watchdog(engine_settings.device != "cpu", engine_settings.stall_timeout_s)
+        self._watchdog = Watchdog(hang_timeout_s, on_gpu=engine_settings.device != "cpu")
         self._watches: list[asyncio.Task[None]] = []
         self._start_s = start_duration_s()
         self._scaling = scaling | {START_KEY: self._start_s}
@@ -128,6 +134,8 @@ class EngineReplica:
         yield
 
     async def _generate(self, attempt: ReplicaRequest) -> None:
+        if attempt.checkpoint not in (None, self._checkpoint):  # the ingress has not had its first report yet
+            raise EngineError("it serves another model or revision")
         self._loop = asyncio.get_running_loop()
         if attempt.reply_to not in self._ingresses:
             self._ingresses[attempt.reply_to] = _IngressConnection(asyncio.create_task(self._connect(attempt.reply_to)))
@@ -258,6 +266,7 @@ class EngineReplica:
         report = dataclasses.replace(
             report, waiting_work=update.waiting, leaving=update.leaving, hung=update.hung, start_s=self._start_s
         )
+        report = dataclasses.replace(report, checkpoint=self._checkpoint)
         self._reported = stats, report, report.routing_stats()
         return self._reported[2]
 

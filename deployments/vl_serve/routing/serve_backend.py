@@ -34,7 +34,7 @@ _QUERY_TIMEOUT_S = 3.0  # for Serve's status, and for the other ingresses' metri
 class ServeBackend:
     """Also its dispatcher's `ReplicaTransport`. Make it with `start`, on the event loop that will use it."""
 
-    def __init__(self, engine: DeploymentHandle, settings: FleetSettings) -> None:
+    def __init__(self, engine: DeploymentHandle, settings: FleetSettings, checkpoint: str | None) -> None:
         ray_internals.route_on_current_loop(engine)
         self._engine = engine.options(method_name="generate", stream=True)
         try:
@@ -42,15 +42,15 @@ class ServeBackend:
         except RayServeException:  # in a driver
             self._context = None
         self.telemetry = Telemetry(self._context.replica_id.unique_id if self._context else "driver")
-        self._fleet = FleetState()
+        self._fleet = FleetState(checkpoint=checkpoint)
         self._dispatcher = Dispatcher(self, self._fleet, settings, self.telemetry.counts)
         self._listener = TokenListener(self._dispatcher.on_message)
         self._ingresses: DeploymentHandle | None = None
 
     @classmethod
-    async def start(cls, engine: DeploymentHandle, settings: FleetSettings) -> Self:
-        """`engine` is a handle to the engine deployment that has not been used yet."""
-        backend = cls(engine, settings)
+    async def start(cls, engine: DeploymentHandle, settings: FleetSettings, checkpoint: str | None = None) -> Self:
+        """`engine` is a handle to the engine deployment that has not been used yet. See `checkpoint_name`."""
+        backend = cls(engine, settings, checkpoint)
         await backend._listener.start(ray.util.get_node_ip_address())
         router = await ray_internals.request_router(engine)
         if hasattr(router, "connect"):  # a config may name a router of its own
@@ -73,7 +73,7 @@ class ServeBackend:
         return self._dispatcher.stream(request, record)
 
     async def send(self, attempt_id: int, request: Request, profile: RequestProfile, on_trial: bool) -> None:
-        attempt = ReplicaRequest(request, profile, self._listener.address, attempt_id, on_trial)
+        attempt = ReplicaRequest(request, profile, self._listener.address, attempt_id, on_trial, self._fleet.checkpoint)
         response: Any = self._engine.remote(attempt)
         try:
             await anext(response, None)

@@ -31,6 +31,12 @@ class FleetSettings(Declared):
     max_held_media_bytes: int = setting(
         4 * 2**30, integer(), "The size of the uploads, downloads and files that one ingress keeps for open requests."
     )
+    hang_timeout_s: float = setting(
+        3.0,
+        number(),
+        "A replica gets no requests while its engine has been silent and idle for this long, or on a GPU, silent for "
+        "three times as long.",
+    )
     max_failovers: int = setting(2, integer(0), "How often a request may move on from a replica that died under it.")
     replica_timeout_s: float = setting(
         600.0, number(), "How long a request waits while no replica is up, as in a start from zero, before its 503."

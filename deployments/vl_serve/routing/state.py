@@ -18,8 +18,9 @@ class FleetState:
     A replica that is leaving stays in the table only while there is no other.
     """
 
-    def __init__(self, seed: int | None = None, clock: Clock = time) -> None:
-        self._clock = clock
+    def __init__(self, seed: int | None = None, clock: Clock = time, checkpoint: str | None = None) -> None:
+        """Given a `checkpoint_name`, it leaves out the replicas that report another."""
+        self._clock, self.checkpoint = clock, checkpoint
         self.table = RoutingTable(seed)
         self.listed: set[str] = set()  # the replicas that Serve lists as running
         self.leaving: set[str] = set()  # listed replicas whose node is about to go
@@ -35,6 +36,7 @@ class FleetState:
 
     def update(self, listed: Mapping[str, ReplicaReport | None], now: float) -> None:
         """Takes Serve's list of running replicas. A new replica has no report yet."""
+        listed = {name: each for name, each in listed.items() if not each or self.checkpoint in (None, each.checkpoint)}
         self.listed, self._order = set(listed), list(listed)
         known, self._reports = self._reports, {name: report for name, report in listed.items() if report}
         self._dead = (self._dead & self.listed) | {name for name, each in self._reports.items() if not each.healthy}

@@ -19,6 +19,7 @@ class Tenant:
     priority: int = 0
     max_concurrent_requests: int | None = None
     tokens_per_minute: int | None = None  # of prompts and answers together
+    metrics: bool = False  # it may read `/metrics`, which shows every tenant's usage
 
     @property
     def limited(self) -> bool:

@@ -26,7 +26,7 @@ from vl_serve.telemetry.metrics import IngressMetrics
 
 logger = logging.getLogger("vl_serve.requests")
 
-_LONGEST_QUOTE = 200  # characters of a caller's request id, or of a field's name
+_LONGEST_QUOTE = 200  # characters of any text in a log line, since most come from the caller
 _PARAMS = ("max_tokens", "temperature", "top_p", "top_k", "frequency_penalty", "presence_penalty")
 
 
@@ -35,7 +35,7 @@ class Telemetry:
 
     def __init__(self, name: str, log_requests: bool = True) -> None:
         self.counts = IngressMetrics(name)
-        self.log_requests = log_requests
+        self._log_requests = log_requests
         self._provider = _tracer_provider()
         self.tracer = self._provider.get_tracer("vl_serve") if self._provider else None
         if log_requests and not logger.handlers:
@@ -48,6 +48,15 @@ class Telemetry:
     ) -> "RequestRecord":
         """`operation` is "chat" or "text_completion". The names in `headers` are in lower case."""
         return RequestRecord(self, request_id, operation, model, headers, key_name)
+
+    def log(self, fields: Mapping[str, Any]) -> None:
+        """Writes one line of JSON, with the time, and without the fields that are None."""
+        if self._log_requests:
+            line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds")}
+            for name, value in fields.items():
+                if value is not None:
+                    line[name] = value[:_LONGEST_QUOTE] if isinstance(value, str) else value
+            logger.info(json.dumps(line))
 
     async def close(self) -> None:
         if self._provider:
@@ -132,8 +141,7 @@ class RequestRecord:
             self._adapter.end(status, summary["prompt_tokens"], summary["output_tokens"], summary["first_token_s"])
         if self._telemetry.tracer:
             summary["trace_id"] = self._export(self._telemetry.tracer, summary, now)
-        if self._telemetry.log_requests:
-            logger.info(json.dumps({key: value for key, value in summary.items() if value is not None}))
+        self._telemetry.log(summary)
         self._prompts.clear()  # they refer back to this record
 
     def _summary(self, status: int, error: BaseException | None, now: float) -> dict[str, Any]:
@@ -141,7 +149,6 @@ class RequestRecord:
         reports = [prompt.report for prompt in prompts if prompt.report]
         first_token_at = min((prompt.first_token_at for prompt in prompts if prompt.report), default=None)
         return {
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "id": self._id,
             "request_id": self._request_id,
             "operation": self._operation,
@@ -149,7 +156,7 @@ class RequestRecord:
             "key_name": self._key_name or None,
             "status": status,
             "error": type(error).__name__ if error else None,
-            "param": (getattr(error, "param", None) or "")[:_LONGEST_QUOTE] or None,
+            "param": getattr(error, "param", None) or None,
             "replica": self.replica,
             "failovers": self.failovers,
             "prompt_tokens": sum(prompt.prompt_tokens for prompt in prompts),

@@ -72,7 +72,7 @@ def test_named_keys_are_read_from_yaml_or_json_beside_the_plain_ones(monkeypatch
     monkeypatch.setenv(KEY_VARIABLES[0], "c")
     keys = ApiKeys.from_environment()
     tenants = [keys.caller(f"Bearer {key}").tenant for key in ("00123", "b", "c")]
-    assert tenants == [Tenant("chat", -1, None, 90_000), Tenant("key-2"), Tenant("key-3")]
+    assert tenants == [Tenant("chat", -1, None, 90_000), Tenant("key-2"), Tenant("key-3", metrics=True)]
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,15 @@ def test_a_key_has_its_priority_its_limit_and_its_usage_under_its_name(demo_engi
     }
     for name, value in expected.items():
         assert f'vl_key_{name}_total{{ingress="local",key_name="batch"}} {value}.0' in metrics
+
+
+def test_only_the_operators_keys_read_the_usage_of_the_others(demo_engine):
+    keys = (*KEYS, ("customer", Tenant("customer")), ("scraper", Tenant("scraper", metrics=True)))
+    with serving(demo_engine, keys=keys) as api:
+        asked = [
+            api.get("/metrics", headers={"authorization": f"Bearer {key}"}) for key in (*KEYS, "customer", "scraper")
+        ]
+    assert [answer.status_code for answer in asked] == [200, 403, 403, 200]
 
 
 def test_other_origins_may_call_only_if_listed(api, demo_engine):

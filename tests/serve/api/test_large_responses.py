@@ -8,7 +8,7 @@ import struct
 
 import pytest
 
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES, post_scope
 from vl_engine.frontend.output_processor import OutputProcessor
 from vl_engine.protocol.logprobs import Logprobs, PromptLogprobs
 from vl_engine.protocol.request import Update
@@ -54,7 +54,7 @@ def exchange(engine, path, body, work, leaves_after=None, stops_after=None):
                 inbox.put_nowait({"type": "http.disconnect"})
 
     async def run():
-        scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+        scope = post_scope(path)
         request, most = asyncio.create_task(app(scope, inbox.get, send)), 0
         while not request.done():
             before = len(work)

@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from testbed.clusters import wait_until
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, joined, serving
+from tests.serve.servers import CHAT, COMPLETIONS, HELLO, joined, post_scope, serving
 from vl_engine.errors import EngineDeadError, EngineError
 from vl_serve.api.generation import proxy_pause_s
 from vl_serve.api.http import http_app
@@ -105,9 +105,7 @@ def test_what_piles_up_behind_a_blocked_write_goes_out_as_one_chunk(demo_engine)
                     wait_until, lambda: stats().counters.output_tokens > before and not stats().running
                 )
 
-        await http_app(service, ApiKeys())(
-            {"type": "http", "method": "POST", "path": CHAT, "headers": []}, inbox.get, send
-        )
+        await http_app(service, ApiKeys())(post_scope(CHAT), inbox.get, send)
 
     asyncio.run(exchange())
     chunks = [json.loads(event.removeprefix(b"data: ")) for event in b"".join(writes).split(b"\n\n")[:-2]]

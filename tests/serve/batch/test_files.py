@@ -341,6 +341,27 @@ def test_a_job_reads_writes_and_resumes_in_object_storage(batch, bucket, output)
     assert found == [(*key, text) for name in names for key, text in answers(name, PAGES[:3]).items()]
 
 
+@pytest.mark.parametrize("secret", ["sesame", "se/same+", "se%2Fsame%2B"])
+def test_credentials_in_a_uri_are_used_and_reach_no_record_or_message(batch, bucket, secret):
+    write("a.pdf", PAGES[:1])
+    bucket.objects |= {"in/a.pdf": Path("a.pdf").read_bytes(), "in/b.pdf": b"broken", "in/notes.txt": b""}
+    root = f"s3://reader:{secret}@data"
+    told = batch(files=f"{root}/in", output=f"{root}/out.jsonl") + batch(files=f"{root}/none", status=1)
+    records = b"".join(data for key, data in bucket.objects.items() if key.startswith("out.jsonl/part-")).decode()
+    assert {json.loads(line)["source"] for line in records.splitlines()} == {"s3://data/in/a.pdf", "s3://data/in/b.pdf"}
+    assert "same" not in told + records and "reader" not in told + records
+    assert all("Credential=reader/" in request.headers["Authorization"] for request in bucket.requests)
+
+
+def test_a_job_resumes_from_records_that_hold_credentials_after_those_have_changed(batch, bucket):
+    write("a.pdf", PAGES[:1])
+    bucket.objects["a.pdf"] = Path("a.pdf").read_bytes()
+    batch(files="s3://data/a.pdf")
+    Path("out.jsonl").write_text(Path("out.jsonl").read_text().replace("s3://", "s3://old:sesame@"))
+    assert "sesame" not in batch(files="s3://new:other@data/a.pdf")
+    assert not batch.requests
+
+
 def test_a_parquet_file_of_someone_elses_is_left_alone(tmp_path):
     (tmp_path / "out.parquet").write_bytes(b"PAR1")
     with pytest.raises(StartupError, match="is a file"):

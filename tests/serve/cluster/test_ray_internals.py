@@ -12,7 +12,6 @@ from ray.serve.request_router import RequestRouter
 
 from testbed.clusters import serve_details, wait_until
 from vl_serve import ray_internals
-from vl_serve.loopback import keep_local_replica_on_loopback
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +21,7 @@ def replica(cluster):
     @serve.deployment
     class Probe:
         def __init__(self):
-            keep_local_replica_on_loopback()
+            ray_internals.bind_replica_port_to_node_address()
             print("The probe has started.", flush=True)
 
         def __call__(self):

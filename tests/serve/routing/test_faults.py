@@ -13,6 +13,7 @@ from vl_serve.replicas.channel import ConnectionEvent
 from vl_serve.replicas.messages import NO_ATTEMPT, FileNeeded, ReplicaReport
 from vl_serve.routing.backend import OverloadedError, UnavailableError
 from vl_serve.routing.dispatcher import ACCEPT_TIMEOUT_S, RETRY_PAUSE_S, SUSPENSION_S
+from vl_serve.routing.state import FleetState
 
 AFTER_TWO_TOKENS = HOP_S + 2.5 * STEP_S
 
@@ -121,6 +122,13 @@ async def test_held_files_are_bounded_in_bytes_with_room_kept_for_text_and_for_a
     assert [index for index, outcome in enumerate(outcomes) if isinstance(outcome, OverloadedError)] == [7]
     assert "max_held_media_bytes" in str(outcomes[7])
     await fleet.assert_nothing_is_held()
+
+
+@in_fake_time
+async def test_during_an_update_an_ingress_uses_only_the_replicas_of_its_own_checkpoint():
+    state, report = FleetState(checkpoint="new"), FakeFleet({"a": 0.0})["a"].report()
+    state.update({name: dataclasses.replace(report, checkpoint=name) for name in ("old", "new")}, 0.0)
+    assert ("old" in state.table, "new" in state.table) == (False, True)
 
 
 @in_fake_time

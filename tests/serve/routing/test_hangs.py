@@ -8,6 +8,7 @@ from tests.serve.routing.fake_fleet import HOP_S, STEP_S, FakeFleet, answer, in_
 from vl_serve.replicas.messages import NO_ATTEMPT, EngineHung
 from vl_serve.replicas.watchdog import TICK_S, Watchdog
 from vl_serve.routing.backend import UnavailableError
+from vl_serve.routing.settings import FleetSettings
 
 
 def set_hung(replica, hung):
@@ -74,13 +75,13 @@ async def test_a_request_that_hangs_two_engines_does_not_reach_a_third():
     [
         pytest.param({"on_gpu": False}, [0.0], 3.0, id="a stopped rank"),
         pytest.param({"on_gpu": True}, [1.0, 0.0], 3.0, id="a rank that waits for a stopped one"),
-        pytest.param({"on_gpu": True}, [1.0], 10.0, id="a kernel that never ends"),
-        pytest.param({"on_gpu": True, "stall_timeout_s": 300}, [1.0], 50.0, id="long steps are expected"),
+        pytest.param({"on_gpu": True}, [1.0], 9.0, id="a kernel that never ends"),
+        pytest.param({"on_gpu": True, "hang_timeout_s": 20}, [1.0], 60.0, id="long steps are expected"),
         pytest.param({"on_gpu": False}, [0.1], None, id="a long step on a crowded CPU"),
     ],
 )
 def test_a_hang_is_told_from_a_long_step(watchdog, busy_shares, hung_after_s):
-    watchdog, hung_at = Watchdog(**watchdog), []
+    watchdog, hung_at = Watchdog(**{"hang_timeout_s": FleetSettings().hang_timeout_s} | watchdog), []
     for tick in range(201):
         watchdog.tick(tick == 0, {pid: share * tick * TICK_S for pid, share in enumerate(busy_shares)})
         if watchdog.hung:

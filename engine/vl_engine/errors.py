@@ -1,8 +1,13 @@
 """The ways in which start-up and requests fail. Every message is meant for the user to read."""
 
+from vl_engine.credentials import without_credentials
+
 
 class StartupError(ValueError):
     """The settings or the checkpoint cannot work."""
+
+    def __init__(self, *texts: str) -> None:
+        super().__init__(*map(without_credentials, texts))  # it may quote the model's URI
 
 
 class RequestError(ValueError):

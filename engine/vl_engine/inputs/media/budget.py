@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-from vl_engine.errors import RequestError
+from vl_engine.errors import PromptTooLargeError
 
 _hold: ContextVar[Callable[[int], None]] = ContextVar("hold", default=lambda size: None)
 
@@ -42,7 +42,7 @@ class ByteBudget:
 
     def check(self, size: int, param: str) -> None:
         if self.spent + size > self._limit:
-            raise RequestError(
+            raise PromptTooLargeError(
                 f"With {param}, the prompt's media exceed {self._limit} bytes (max_media_bytes). "
                 "Send fewer or smaller files.",
                 param,

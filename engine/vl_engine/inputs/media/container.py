@@ -11,15 +11,18 @@ from typing import NoReturn
 import av
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import Interpolation
 from av.video.stream import VideoStream
 from PIL import Image
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
+from vl_engine.inputs.media.colour import ColourCode, needs_conversion
+from vl_engine.inputs.media.image import damaged
 from vl_engine.inputs.media.options import Colour, MediaOptions, Size
-from vl_engine.inputs.media.pixels import check_size, upright_rgb, upright_size
+from vl_engine.inputs.media.pixels import FrameFlattener, check_shape, check_size, upright_size, with_square_pixels
 from vl_engine.inputs.media.repair import ends_after_a_frame
-from vl_engine.inputs.media.timeline import Timeline, VideoSampling
+from vl_engine.inputs.media.timeline import Timeline, VideoSampling, too_long, too_many_pixels
 
 # Playlists and lists of files (HLS, DASH, concat) are demuxers too. None of them is here, and no protocol is allowed.
 _OPEN_OPTIONS = {
@@ -28,6 +31,7 @@ _OPEN_OPTIONS = {
     "codec_whitelist": "none",  # opening a file would otherwise decode frames of each of its streams
 }
 _CODECS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg", "prores", "gif")
+_ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _MAX_MIDSTREAM_PIXELS = 3840 * 2160
 _PADDING_PIXELS = 2**20  # a decoder counts a frame as rounded up to whole blocks
 _PACKETS_PER_SECOND = 1000  # of all streams; with max_video_seconds, it bounds an index whose clock stands still
@@ -51,18 +55,16 @@ def sample_video(content: bytes | Path, options: MediaOptions, settings: InputSe
             check_size((stream.width, stream.height), settings, param)
         first = next(container.decode(stream), None)
         if first is None:
-            raise _damaged(param)
+            raise damaged(param)
         size, orientation = (first.width, first.height), _orientation(first)
+        # The container's ratio overrules that of the frames, as in players.
+        pixel_aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
     check_size(size, settings, param)
     with _opened(content, settings.max_image_pixels, param) as (container, stream):
         timeline = _read_index(container, stream, size, settings, param)
-    if not (part := timeline.between(options.video_start, options.video_end)):
-        raise RequestError(f"{param} lasts {timeline.seconds:g} seconds, and has no frame from video_start on.", param)
-    frames = part.sample(options, settings.max_video_frames)
-    times = tuple(timeline.second_of(timestamp) for timestamp, _ in frames)
-    return VideoSampling(
-        upright_size(size, orientation), orientation, frames, part.seconds, timeline.decoded_frames(frames), times
-    )
+    shown = upright_size(with_square_pixels(size, pixel_aspect), orientation)
+    check_shape(shown, settings, param)
+    return timeline.sampling(shown, orientation, options, settings.max_video_frames, param)
 
 
 def decode_frames(
@@ -72,7 +74,7 @@ def decode_frames(
 
     It also yields None after each packet, so that its caller can stop it at any time.
     """
-    wanted = list(reversed(sampling.frames))
+    wanted, flatten = list(reversed(sampling.frames)), FrameFlattener(sampling.orientation, background)
     unstamped: deque[int] = deque()  # AVI keeps no time with a frame: each one shown takes the next packet's
     # A stream may change its size midway, as a recorded call does, but not without bound.
     max_pixels = max(sampling.size[0] * sampling.size[1], _MAX_MIDSTREAM_PIXELS)
@@ -90,12 +92,12 @@ def decode_frames(
                 if frame.pts is not None and container.format.name != "avi":
                     timestamp = frame.pts
                 while timestamp >= wanted[-1][0]:
-                    yield _rgb(frame, sampling.orientation, background)
+                    yield _rgb(frame, flatten, sampling.orientation is None)
                     wanted.pop()
                     if not wanted:
                         return
             yield None
-    raise _damaged(param)
+    raise damaged(param)
 
 
 def _read_index(
@@ -110,13 +112,13 @@ def _read_index(
     last: dict[int, av.Packet] = {}  # of each stream
     for count, packet in enumerate(container.demux()):
         if count > settings.max_video_seconds * _PACKETS_PER_SECOND + 100:
-            raise _too_long(settings, param)
+            raise too_long(settings, param)
         if packet.size:
             last[packet.stream_index] = packet
         if packet.stream.index != stream.index or not packet.size:
             continue
         if packet.is_corrupt:
-            raise _damaged(param)
+            raise damaged(param)
         timestamp = _timestamp(packet)
         if packet.is_keyframe and stream.codec_context.name != "gif":  # a GIF's frames all paint on one canvas
             key_frames.append((timestamp, packets))
@@ -126,20 +128,16 @@ def _read_index(
             # Durations are in decoding order, so the last packet's belongs to the last frame shown.
             latest, held = max(latest, timestamp), packet.duration or 0
             if latest - timestamps[0] > max_ticks:
-                raise _too_long(settings, param)
+                raise too_long(settings, param)
         if packets > max_frames:
-            raise RequestError(
-                f"{param} has over {settings.max_video_pixels} pixels in all its frames (max_video_pixels). "
-                "Shorten it or scale it down.",
-                param,
-            )
+            raise too_many_pixels(settings, param)
     ends = [(_timestamp(packet) + (packet.duration or 0)) * (packet.time_base or 0) for packet in last.values()]
     if not timestamps or _is_cut_short(container, stream, packets, float(max(ends))):
-        raise _damaged(param)
+        raise damaged(param)
     if container.format.name == "gif" and not ends_after_a_frame(bytes(last[stream.index])):  # it states no length
-        raise _damaged(param)
+        raise damaged(param)
     if latest + held - min(timestamps) > max_ticks:
-        raise _too_long(settings, param)
+        raise too_long(settings, param)
     return Timeline.of(timestamps, latest + held, tick, stream.average_rate, key_frames)
 
 
@@ -158,7 +156,9 @@ def _opened(content: bytes | Path, max_pixels: int, param: str) -> Iterator[tupl
         try:
             container = av.open(file, "r", options=dict(_OPEN_OPTIONS), io_open=refuse, metadata_errors="ignore")
         except (av.FFmpegError, OSError, ValueError):
-            raise RequestError(f"{param} is not a readable MP4, MOV, WebM, MKV, AVI or GIF video.", param) from None
+            raise RequestError(
+                f"{param} is not a readable MP4, MOV, WebM, MKV or AVI video, or an animation.", param
+            ) from None
         with container:
             stream = container.streams.best("video")
             if not isinstance(stream, VideoStream):
@@ -169,7 +169,7 @@ def _opened(content: bytes | Path, max_pixels: int, param: str) -> Iterator[tupl
             try:
                 yield container, stream
             except (av.FFmpegError, OSError):
-                raise _damaged(param) from None
+                raise damaged(param) from None
 
 
 def _timestamp(packet: av.Packet) -> int:
@@ -185,19 +185,14 @@ def _orientation(frame: av.VideoFrame) -> Image.Transpose | None:
     return _MATRIX_ORIENTATIONS.get((a, b, c, d))
 
 
-def _rgb(frame: av.VideoFrame, orientation: Image.Transpose | None, background: Colour) -> np.ndarray:
+def _rgb(frame: av.VideoFrame, flatten: FrameFlattener, is_upright: bool) -> np.ndarray:
     has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24")
-    if has_alpha or orientation is not None:
-        return upright_rgb(Image.fromarray(pixels), orientation, background)
-    return pixels
-
-
-def _too_long(settings: InputSettings, param: str) -> RequestError:
-    return RequestError(
-        f"{param} is longer than {settings.max_video_seconds:g} seconds (max_video_seconds). Send a part of it.", param
-    )
-
-
-def _damaged(param: str) -> RequestError:
-    return RequestError(f"{param} is truncated or damaged, and cannot be decoded.", param)
+    code = ColourCode(frame.color_primaries, frame.color_trc)
+    # The quick conversion is up to two levels too dark, which the steep curves of HDR would multiply.
+    method = _ACCURATE if needs_conversion(code) else None
+    pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", interpolation=method)
+    if is_upright and not has_alpha and not needs_conversion(code):
+        return pixels
+    image = Image.fromarray(pixels)
+    image.info["colour_code"] = code
+    return flatten(image)

@@ -1,12 +1,15 @@
-"""Still pictures: the size is read from the header at once, and the pixels are decoded when they are needed."""
+"""Pictures: the size is read from the header at once, and the pixels are decoded when they are needed."""
 
 import hashlib
 import io
+import re
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,7 +18,9 @@ from PIL.ImageFile import ImageFile as PillowFile
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media.options import WHITE, Colour, Size
+from vl_engine.inputs.media.colour import ColourCode, is_srgb
+from vl_engine.inputs.media.depth import has_deep_colour
+from vl_engine.inputs.media.options import CONTRASTING, Colour, Size
 from vl_engine.inputs.media.pixels import check_size, encoder_frames, upright_rgb, upright_size
 from vl_engine.inputs.media.repair import ended_jpegs, repaired
 from vl_engine.protocol.request import Resize
@@ -37,6 +42,8 @@ _EXIF_ORIENTATIONS = {
 first_use = threading.Lock()
 
 _PNG_BIT_DEPTH_OFFSET = 24  # in the IHDR chunk, which comes first
+# A PNG's cICP chunk, and the colr box of an AVIF. Pillow reads neither.
+_COLOUR_CODE = re.compile(rb"\0\0\0\x04cICP(.)(.)|\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL)
 HEADER_READS, DECODING_READS = 50_000, 2_000_000  # a photo takes dozens of the first, and thousands of the second
 
 
@@ -65,11 +72,15 @@ class ImageFile:
     size: Size  # upright
     orientation: Image.Transpose | None  # read once, with the size, so that the two cannot disagree
     param: str
-    background: Colour = WHITE
+    background: Colour = CONTRASTING
+    frames: int = 1  # more in an animation
 
     def digest(self) -> bytes:
-        digest = hashlib.sha256(self.data).digest()
-        return digest if self.background == WHITE else digest + bytes(self.background)
+        return self._hash + bytes(self.background)
+
+    @cached_property
+    def _hash(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
 
     def pixels(self) -> np.ndarray:
         pixels = self._decode(self.data)
@@ -79,20 +90,48 @@ class ImageFile:
             if pixels is not None and any(other is None or not np.array_equal(pixels, other) for other in attempts):
                 pixels = None
         if pixels is None or pixels.shape[1::-1] != self.size:
-            raise _damaged(self.param)
+            raise damaged(self.param)
         return pixels
 
     def _decode(self, data: bytes) -> np.ndarray | None:
         try:
             image = _open(data, DECODING_READS)
             # A JPEG that ends in its header has no tile, and would be "decoded" in place as black.
-            if image.format in ("JPEG", "MPO") and image.mode == "RGB" and self.orientation is None and image.tile:
+            is_plain_jpeg = image.format in ("JPEG", "MPO") and image.mode == "RGB" and image.tile and is_srgb(image)
+            if is_plain_jpeg and self.orientation is None:
                 return _decode_in_place(image)
             if image.format == "PNG":
                 _rescale_colour_key(image, data)
-            return upright_rgb(image, self.orientation, self.background)
+            return upright_rgb(image, self.orientation, self.background, lambda: _open(data, DECODING_READS))
         except Exception:  # each of Pillow's decoders has errors of its own
             return None
+
+
+@dataclass(frozen=True)
+class AnimationFrame:
+    """One frame of an animation, as a picture. Each frame is painted over those before it, so they are decoded too."""
+
+    file: ImageFile
+    number: int  # from 1
+    timeout_s: float  # of CPU time
+
+    @property
+    def size(self) -> Size:
+        return self.file.size
+
+    def digest(self) -> bytes:
+        return b"frame%d " % self.number + self.file.digest()
+
+    def pixels(self) -> np.ndarray:
+        file, deadline = self.file, time.thread_time() + self.timeout_s
+        for frame in animation_frames(file.data, self.number, file.param):  # noqa: B007
+            if time.thread_time() > deadline:
+                raise RequestError(
+                    f"Frame {self.number} of {file.param} was not decoded in {self.timeout_s:g} seconds "
+                    "(page_timeout_s).",
+                    file.param,
+                )
+        return upright_rgb(frame, file.orientation, file.background)
 
 
 @dataclass(frozen=True)
@@ -113,7 +152,7 @@ class Bitmap:
         return np.require(self.rgb, requirements="W")  # torch warns of a read-only array
 
 
-Picture = ImageFile | Bitmap
+Picture = ImageFile | AnimationFrame | Bitmap
 
 
 @dataclass(frozen=True)
@@ -127,26 +166,75 @@ class ResizedImage:
         return encoder_frames(self.picture.pixels(), self.resize)
 
 
-def read_picture(
-    content: bytes | Image.Image, settings: InputSettings, param: str, background: Colour = WHITE
-) -> Picture:
-    """Checks a picture against the limits. Of a file it reads the header alone."""
-    content = repaired(content) if isinstance(content, bytes) else content
+def read_image_file(data: bytes, settings: InputSettings, param: str, background: Colour = CONTRASTING) -> ImageFile:
+    """Checks a file against the limits, and decodes no pixel."""
+    data = repaired(data)
     with open_errors(settings, param, param, "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"):
-        image = _open(content, HEADER_READS) if isinstance(content, bytes) else content
+        image = _open(data, HEADER_READS)
     check_picture(image, settings, param, param)
+    orientation, frames = _orientation(image), _count_frames(image, data, param)
+    return ImageFile(data, upright_size(image.size, orientation), orientation, param, background, frames)
+
+
+def read_picture(
+    content: bytes | Image.Image, settings: InputSettings, param: str, background: Colour = CONTRASTING
+) -> ImageFile | Bitmap:
+    """`read_image_file`, or the picture that a PIL image is on."""
     if isinstance(content, bytes):
-        orientation = _orientation(image)
-        return ImageFile(content, upright_size(image.size, orientation), orientation, param, background)
+        return read_image_file(content, settings, param, background)
+    image = content
+    check_picture(image, settings, param, param)
     try:
         with first_use:
+            if data := _file_that_pillow_would_misread(image):
+                return read_image_file(data, settings, param, background)
             orientation = _orientation(image)
             image.load()
         return Bitmap(upright_rgb(image, orientation, background))
+    except RequestError:
+        raise
     except (AssertionError, AttributeError):  # how Pillow meets a file that has been closed
         raise RequestError(f"{param} was closed before it was read. Give its path, or load it first.", param) from None
     except (OSError, ValueError, SyntaxError):
-        raise _damaged(param) from None
+        raise damaged(param) from None
+
+
+def animation_frames(data: bytes, count: int, param: str) -> Iterator[Image.Image]:
+    """The first frames of a `repaired` file, decoded. Each is valid until the next."""
+    try:
+        image = _open(data, DECODING_READS)
+        for number in range(count):
+            image.seek(_first_frame(image) + number)
+            image.load()
+            yield image
+    except Exception:  # each of Pillow's decoders has errors of its own
+        raise damaged(param) from None
+
+
+def _count_frames(image: PillowFile, data: bytes, param: str) -> int:
+    """The further pictures of a JPEG or a HEIC file are depth maps, bursts and the like, which viewers do not show."""
+    if image.format not in ("GIF", "PNG", "WEBP", "AVIF"):
+        return 1
+    try:
+        counted = _open(data, DECODING_READS) if image.format == "GIF" else image  # it is walked to its end
+        return counted.n_frames - _first_frame(image)  # type: ignore[attr-defined]
+    except Exception:
+        raise damaged(param) from None
+
+
+def _first_frame(image: Image.Image) -> int:
+    """An animated PNG may begin with a still, for programs that cannot play it."""
+    return int(getattr(image, "default_image", False))
+
+
+def _file_that_pillow_would_misread(image: Image.Image) -> bytes | None:
+    """Of a caller's image that is still as it was opened: Pillow drops low bytes, and an AVIF's colour space."""
+    if not isinstance(image, PillowFile) or not image.tile or not image.fp or getattr(image, "is_animated", False):
+        return None
+    if image.format != "AVIF" and not has_deep_colour(image):
+        return None
+    image.fp.seek(0)
+    return image.fp.read()
 
 
 @contextmanager
@@ -180,7 +268,12 @@ def _open(data: bytes, reads: int) -> PillowFile:
 
             return HeifImageFile(io.BytesIO(data))
         formats = ["AVIF"]
-    return Image.open(_ReadLimitedFile(data, reads), formats=formats)
+    image = Image.open(_ReadLimitedFile(data, reads), formats=formats)
+    if image.format in ("PNG", "AVIF"):
+        header_end = data.find(b"IDAT" if image.format == "PNG" else b"mdat")
+        if found := _COLOUR_CODE.search(data, 0, header_end):
+            image.info["colour_code"] = ColourCode(*b"".join(filter(None, found.groups())))
+    return image
 
 
 def _orientation(image: Image.Image) -> Image.Transpose | None:
@@ -207,13 +300,10 @@ def _decode_in_place(image: Image.Image) -> np.ndarray:
 
 def _rescale_colour_key(image: Image.Image, png: bytes) -> None:
     """Pillow brings a PNG's samples to 8 bits, and leaves its transparent colour at the file's depth."""
-    if (key := image.info.get("transparency")) is not None:
-        depth = png[_PNG_BIT_DEPTH_OFFSET]
-        if image.mode == "RGB" and depth == 16:
-            image.info["transparency"] = tuple(sample >> 8 for sample in key)
-        elif image.mode == "L" and depth in (2, 4):
-            image.info["transparency"] = key * 255 // (2**depth - 1)
+    depth = png[_PNG_BIT_DEPTH_OFFSET]
+    if (key := image.info.get("transparency")) is not None and image.mode == "L" and depth in (2, 4):
+        image.info["transparency"] = key * 255 // (2**depth - 1)
 
 
-def _damaged(param: str) -> RequestError:
+def damaged(param: str) -> RequestError:
     return RequestError(f"{param} is truncated or damaged, and cannot be decoded.", param)

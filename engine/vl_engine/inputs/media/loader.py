@@ -3,20 +3,20 @@
 import asyncio
 import dataclasses
 import hashlib
-import io
 import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
 
 from PIL.TiffImagePlugin import TiffImageFile
 
 from vl_engine.config.input_settings import MEDIA_PER_PROMPT, InputSettings
-from vl_engine.errors import RequestError, StartupError
+from vl_engine.errors import PromptTooLargeError, RequestError, StartupError
 from vl_engine.inputs.media import sources, tiff
 from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.document_cache import DocumentCache
@@ -29,14 +29,16 @@ from vl_engine.inputs.media.documents import (
     file_kind,
     not_a_document,
 )
-from vl_engine.inputs.media.image import Picture, ResizedImage, read_picture
+from vl_engine.inputs.media.image import AnimationFrame, ImageFile, Picture, ResizedImage, read_picture
 from vl_engine.inputs.media.options import Colour, MediaOptions, PromptOptions, Size
 from vl_engine.inputs.media.stored import StoredFile
+from vl_engine.inputs.media.timeline import VideoSampling
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.protocol.request import Media, PixelSource, Resize
 
 T = TypeVar("T")
+_UnsizedVideo = Callable[[int], Media]  # takes its share of pixels, which depends on how many videos the prompt has
 
 _VIDEO_SHARE = 0.75  # of the context, that a prompt's videos are scaled down to fit unless it asks otherwise
 _DOWNLOADS_AT_ONCE = 16  # for one prompt
@@ -50,13 +52,16 @@ _document_readers = ThreadPoolExecutor(6, "vl-document")  # likewise, and each m
 
 @dataclass(frozen=True)
 class MediaRef:
-    """An image or a video that a prompt refers to, before it is fetched. An image may turn out to have many pages."""
+    """An image or a video that a prompt refers to, before it is fetched.
+
+    An image may turn out to have many pages, or to be an animation and so a video.
+    """
 
     kind: Literal["image", "video"]
     source: Any  # a URL, a path, bytes, a PIL image or an array; for a video, also a list of those as its frames
     options: MediaOptions
     param: str
-    is_file_part: bool = False  # then a TIFF gives all its pages by default, as a PDF always does
+    is_file_part: bool = False
 
     @classmethod
     def of(cls, kind: Literal["image", "video"], source: Any, options: MediaOptions, param: str) -> Self:
@@ -112,7 +117,7 @@ class MediaLoader:
             if kind == "video" and not self.family.takes_video:
                 raise RequestError(f"{self.family.title} models take no video. Send its frames as images.", param)
             if count > self.limits[kind]:
-                raise RequestError(
+                raise PromptTooLargeError(
                     f"At most {self.limits[kind]} {kind}(s) may be given in one prompt, counting all turns "
                     f"(limit_mm_per_prompt); this one has {count}.",
                     param,
@@ -129,40 +134,40 @@ class MediaLoader:
 
         `context` is in tokens.
         """
-        videos = sum(ref.kind == "video" for ref in refs)
-        video_tokens = int(context * _VIDEO_SHARE / max(videos, 1))
-        reader = _PromptMediaReader(
-            self, salt, len(refs) - videos, video_pixels=video_tokens * self.vision.token_side**2
-        )
-        return await _gather_or_cancel(map(reader.media, refs)), reader.fetch_s, reader.budget.spent
+        reader = _PromptMediaReader(self, salt, Counter(ref.kind for ref in refs))
+        found = await _gather_or_cancel(map(reader.media, refs))
+        video_tokens = int(context * _VIDEO_SHARE / max(sum(map(callable, found)), 1))
+        files = [[each(video_tokens * self.vision.token_side**2)] if callable(each) else each for each in found]
+        return files, reader.fetch_s, reader.budget.spent
 
 
 class _PromptMediaReader:
     """Reads one prompt's media, under one deadline and one budget of bytes."""
 
-    def __init__(self, loader: MediaLoader, salt: bytes, images: int, video_pixels: int) -> None:
+    def __init__(self, loader: MediaLoader, salt: bytes, counts: Mapping[Any, int]) -> None:
         self.fetch_s = 0.0
-        self._loader, self._settings, self._salt, self._video_pixels = loader, loader.settings, salt, video_pixels
+        self._loader, self._settings, self._salt = loader, loader.settings, salt
         self.budget = ByteBudget(loader.settings.max_media_bytes)
         self._downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
         self._threads = asyncio.Semaphore(_THREADS_AT_ONCE)
         self._start = time.monotonic()
-        self._images = images  # a document counts as one until it has been opened
+        self._images, self._videos = counts["image"], counts["video"]  # a file is one image until it has been opened
         # So that a file which several parts name is fetched and counted once.
         self._fetching: defaultdict[str | int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._fetched: dict[str | int, bytes] = {}  # by URL, or by the id of bytes that were given
         self._counted: set[StoredFile] = set()
 
-    async def media(self, ref: MediaRef) -> list[Media]:
+    async def media(self, ref: MediaRef) -> list[Media] | _UnsizedVideo:
         background = ref.options.background
         if ref.is_frame_list:
-            listed, times, rate = sample_listed(list(enumerate(ref.source)), ref.options, ref.param)
+            given = await asyncio.to_thread(sources.frames_of, ref.source)
+            listed, times, rate = sample_listed(list(enumerate(given)), ref.options, ref.param)
             frames = await _gather_or_cancel(
                 self._picture(frame, f"{ref.param}[{i}]", background) for i, frame in listed
             )
-            return [self._frame_list(ref, frames, times, rate)]
+            return partial(self._frame_list, ref, frames, times, rate)
         if ref.kind == "video":
-            return [await self._video(ref)]
+            return await self._video(ref, await self._download_if_url(ref.source, ref.param))
         source = ref.source
         if isinstance(source, RenderedPage):
             return [self._rendered_page(ref, source)]
@@ -175,15 +180,20 @@ class _PromptMediaReader:
             found = await asyncio.to_thread(self._image_or_document, ref, source)
         if isinstance(found, Media):
             return [found]
+        if isinstance(found, ImageFile):
+            return self._chosen_frames(ref, found) if ref.options.pages else await self._animation(ref, found)
         in_memory = not self._loader.trusted  # the engine may be on another machine
         if in_memory and isinstance(found, StoredFile) and found not in self._counted:
             self._counted.add(found)
             self.budget.spend(found.size, ref.param)
         document = await self._in_document_thread(self._loader.documents.open, found, in_memory, self._salt, ref.param)
-        return await self._pages(ref, document)
+        pages = await self._pages(ref, document)
+        if document.kind == "tiff" and document.page_count == 1 and not ref.is_file_part and not ref.options.pages:
+            return [dataclasses.replace(pages[0], page=None, page_count=None)]  # an ordinary image
+        return pages
 
-    def _image_or_document(self, ref: MediaRef, source: Any) -> Media | bytes | StoredFile:
-        """An image is read at once. A file whose pages are wanted is only found."""
+    def _image_or_document(self, ref: MediaRef, source: Any) -> Media | ImageFile | bytes | StoredFile:
+        """A still image is read at once. An animation is only opened, and a file that has pages is only found."""
         options, page, page_count = ref.options, 1, 1
         if sources.is_decoded(source):
             content = source
@@ -195,31 +205,62 @@ class _PromptMediaReader:
         else:
             content = self._locate(source, ref.param)
             kind = file_kind(sources.head(content, HEAD_BYTES))
-            if kind == "pdf" or (kind == "tiff" and (ref.is_file_part or options.pages)):
+            is_image = kind == "tiff" and not ref.is_file_part and not options.pages
+            if is_image and isinstance(content, Path) and not tiff.has_several_pages(content):
+                content = sources.read_file(content, self.budget, ref.param)  # its caller may reuse the path at once
+            if kind in ("pdf", "tiff"):
                 return content if isinstance(content, bytes) else StoredFile.at(content)
             if ref.is_file_part and not kind:
                 raise not_a_document(ref.param)
             if isinstance(content, Path):
                 content = sources.read_file(content, self.budget, ref.param)
-            if kind == "tiff":
-                page_count = len(tiff.find_pages(io.BytesIO(content), self._settings.max_document_pages)[0])
-        chosen_pages(options.pages, 1, ref.param)
         picture, digest = self._read_picture(content, ref.param, options.background)
+        if isinstance(picture, ImageFile) and picture.frames > 1:
+            return picture
+        chosen_pages(options.pages, 1, ref.param)
         resize = options.image_resize(picture.size)
         media = self._make_media(ref, digest, picture.size, resize, ResizedImage(picture, resize))
         return dataclasses.replace(media, page=page, page_count=page_count) if page_count > 1 else media
 
-    async def _pages(self, ref: MediaRef, document: Document) -> list[Media]:
-        options, limit = ref.options, self._loader.limits["image"]
-        runs = chosen_pages(options.pages, document.page_count, ref.param)
+    async def _animation(self, ref: MediaRef, file: ImageFile) -> _UnsizedVideo:
+        self._images, self._videos, limit = self._images - 1, self._videos + 1, self._loader.limits["video"]
+        if ref.options.as_video and self._videos <= limit:
+            return await self._video(MediaRef("video", None, ref.options.as_video, ref.param), file.data)
+        if not limit:
+            reason = "video is off on this server" if self._loader.family.takes_video else "this model takes no video"
+        elif ref.options.as_video:
+            reason = f"a prompt may have at most {limit} video(s) (limit_mm_per_prompt)"
+        else:
+            reason = "so belongs under video, with a video's placeholder"
+        raise (PromptTooLargeError if limit and ref.options.as_video else RequestError)(
+            f"{ref.param} is an animation of {file.frames} frames, and {reason}. "
+            'To send frames of it as images, choose them with pages, such as "pages": 1.',
+            ref.param,
+        )
+
+    def _chosen_frames(self, ref: MediaRef, file: ImageFile) -> list[Media]:
+        resize, frames = ref.options.image_resize(file.size), []
+        for number in self._count_pages(ref, file.frames):
+            frame = AnimationFrame(file, number, self._settings.page_timeout_s)
+            media = self._make_media(ref, frame.digest(), file.size, resize, ResizedImage(frame, resize))
+            frames.append(dataclasses.replace(media, page=number, page_count=file.frames, decoded_frames=number))
+        return frames
+
+    def _count_pages(self, ref: MediaRef, page_count: int) -> list[int]:
+        """The numbers of the chosen pages, which are added to the prompt's images."""
+        runs, limit = chosen_pages(ref.options.pages, page_count, ref.param), self._loader.limits["image"]
         self._images += (count := sum(map(len, runs))) - 1
         if self._images > limit:
-            raise RequestError(
+            raise PromptTooLargeError(
                 f"At most {limit} image(s) may be given in one prompt, counting all turns (limit_mm_per_prompt). Each "
                 f"page is one, and {ref.param} gives {count} of them. Choose fewer with pages.",
                 ref.param,
             )
-        numbers = [number for run in runs for number in run]
+        return [number for run in runs for number in run]
+
+    async def _pages(self, ref: MediaRef, document: Document) -> list[Media]:
+        options, patch_size = ref.options, self._loader.vision.patch_size
+        numbers = self._count_pages(ref, document.page_count)
         originals = await self._in_document_thread(document.page_sizes, numbers, options.dpi, ref.param)
         key = document.travel_key(options.background, self._salt)
         pages = []
@@ -252,13 +293,18 @@ class _PromptMediaReader:
         def read() -> tuple[Picture, bytes]:
             found = source if sources.is_decoded(source) else self._locate(source, param)
             content = sources.read_file(found, self.budget, param) if isinstance(found, Path) else found
-            return self._read_picture(content, param, background)
+            picture, digest = self._read_picture(content, param, background)
+            if isinstance(picture, ImageFile) and (picture.frames > 1 or tiff.has_several_pages(picture.data)):
+                raise RequestError(f"{param} holds several pictures, and a frame must be one.", param)
+            return picture, digest
 
         source = await self._download_if_url(source, param)
         async with self._threads:
             return await asyncio.to_thread(read)
 
-    def _frame_list(self, ref: MediaRef, frames: list[tuple[Picture, bytes]], times: list[float], rate: float) -> Media:
+    def _frame_list(
+        self, ref: MediaRef, frames: list[tuple[Picture, bytes]], times: list[float], rate: float, share: int
+    ) -> Media:
         missing = -len(frames) % ref.options.temporal_patch_size
         frames, times = frames + frames[-1:] * missing, times + times[-1:] * missing
         pictures = tuple(picture for picture, _ in frames)
@@ -270,7 +316,7 @@ class _PromptMediaReader:
                 f"{ref.param} has over {self._settings.max_video_pixels} pixels in all its frames (max_video_pixels).",
                 ref.param,
             )
-        size = ref.options.frame_size(original, pairs, self._video_pixels)
+        size = ref.options.frame_size(original, pairs, share)
         digest = b"list" + b"".join(hashlib.sha256(digest).digest() for _, digest in frames)
         media = self._make_media(ref, digest, original, Resize(size), FrameList(pictures, size), pairs)
         return dataclasses.replace(
@@ -280,22 +326,28 @@ class _PromptMediaReader:
             frame_times=tuple(times),
         )
 
-    async def _video(self, ref: MediaRef) -> Media:
+    async def _video(self, ref: MediaRef, source: Any) -> _UnsizedVideo:
+        """`source` has been downloaded."""
+
         def read() -> tuple[bytes | Path, bytes]:
             content = self._locate(source, ref.param)
             if isinstance(content, Path) and not self._loader.trusted:  # the engine may be on another machine
                 content = sources.read_file(content, self.budget, ref.param)
             return content, file_digest(content)
 
-        options, source = ref.options, await self._download_if_url(ref.source, ref.param)
         is_short = _is_content(source) and len(source) < _LONG_VIDEO_BYTES
         async with self._threads:
             content, digest = await asyncio.get_running_loop().run_in_executor(
                 None if is_short else _video_readers, read
             )
-            sampling = await self._loader.videos.sample(content, digest + self._salt, options, ref.param)
-        pairs = len(sampling.frames) // ref.options.temporal_patch_size
-        size = options.frame_size(sampling.size, pairs, self._video_pixels)
+            sampling = await self._loader.videos.sample(content, digest + self._salt, ref.options, ref.param)
+        return partial(self._video_file, ref, content, digest, sampling)
+
+    def _video_file(
+        self, ref: MediaRef, content: bytes | Path, digest: bytes, sampling: VideoSampling, share: int
+    ) -> Media:
+        options, pairs = ref.options, len(sampling.frames) // ref.options.temporal_patch_size
+        size = options.frame_size(sampling.size, pairs, share)
         digest += repr((sampling.frames, options.background)).encode()
         video = SampledVideo(content, sampling, size, ref.param, options.background)
         media = self._make_media(ref, b"file" + digest, sampling.size, Resize(size), video, pairs)

@@ -15,11 +15,12 @@ from vl_engine.protocol.fields import as_object
 from vl_engine.protocol.request import Resize
 
 Size = tuple[int, int]  # width and height
-Colour = tuple[int, int, int]
+Colour = tuple[int, ...]  # red, green and blue, or CONTRASTING
 
 OPTION_NAMES = frozenset(PART_OPTIONS)
 LOW_DETAIL_PIXELS = 512 * 512
-WHITE = (255, 255, 255)
+WHITE: Colour = (255, 255, 255)
+CONTRASTING: Colour = ()  # as a background: one that is chosen for each picture
 
 _PROCESSOR, _IO = "mm_processor_kwargs", "media_io_kwargs"
 _SWITCHES = ("do_sample_frames", "do_image_splitting")
@@ -78,7 +79,7 @@ class MediaOptions:
     resized_height: int | None = None
     do_image_splitting: bool = True  # into tiles, if the model has them
     total_pixels: int | None = None  # of a video's frame pairs together
-    background: Colour = WHITE  # behind transparent pixels
+    background: Colour = CONTRASTING  # behind transparent pixels
     pages: str | None = None  # as `page_ranges` gives them
     dpi: float = 144.0  # of a PDF's page, before it is fitted to the bounds above
     fps: float = 2.0
@@ -91,10 +92,12 @@ class MediaOptions:
     sample_fps: float | None = None
     metadata: FrameMetadata = FrameMetadata()
     do_sample_frames: bool = False
+    as_video: "MediaOptions | None" = None  # of an image, in case it turns out to be an animation
 
     def overlaid(self, asked: Mapping[str, Any], param: str) -> Self:
         """With a content part's options."""
-        return self._with(_parsed(table(**PART_OPTIONS), asked, param), param)
+        options = self._with(_parsed(table(**PART_OPTIONS), asked, param), param)
+        return dataclasses.replace(options, as_video=self.as_video.overlaid(asked, param)) if self.as_video else options
 
     def with_processor_kwargs(self, kwargs: Mapping[str, Any]) -> Self:
         """`kwargs` have been parsed."""
@@ -214,7 +217,8 @@ class PromptOptions:
             .with_kind_kwargs(self.family.processor_options(processor.get(key, {})))
             for kind, key in KIND_KEYS.items()
         }
-        return dataclasses.replace(self, **kinds)
+        image, video = kinds["image"], kinds["video"]
+        return dataclasses.replace(self, image=dataclasses.replace(image, as_video=video), video=video)
 
     def for_request(self, mm_processor_kwargs: Any, media_io_kwargs: Any) -> Self:
         asked = as_object({} if mm_processor_kwargs is None else mm_processor_kwargs, _PROCESSOR)

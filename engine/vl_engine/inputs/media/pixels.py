@@ -1,5 +1,6 @@
-"""Converts decoded pixels to upright RGB on white, and resizes them as transformers does."""
+"""Converts decoded pixels to upright sRGB, and resizes them as transformers does."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -7,7 +8,10 @@ from PIL import Image
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
+from vl_engine.inputs.media.colour import to_srgb
+from vl_engine.inputs.media.depth import with_8_bits
 from vl_engine.inputs.media.options import WHITE, Colour, Size
+from vl_engine.inputs.media.transparency import contrasting_background
 from vl_engine.protocol.request import Resize
 
 if TYPE_CHECKING:
@@ -23,6 +27,14 @@ _SWAP_SIDES = (
 
 def upright_size(size: Size, orientation: Image.Transpose | None) -> Size:
     return (size[1], size[0]) if orientation in _SWAP_SIDES else size
+
+
+def with_square_pixels(size: Size, pixel_aspect: float) -> Size:
+    """The size at which viewers show pixels that are so many times as wide as high. No side shrinks."""
+    width, height = size
+    if not 1 / 4 <= pixel_aspect <= 4:
+        return size
+    return (round(width * pixel_aspect), height) if pixel_aspect > 1 else (width, round(height / pixel_aspect))
 
 
 def check_size(size: Size, settings: InputSettings, param: str, subject: str | None = None) -> None:
@@ -48,23 +60,37 @@ def check_shape(size: Size, settings: InputSettings, param: str, subject: str | 
         )
 
 
-def upright_rgb(image: Image.Image, orientation: Image.Transpose | None, background: Colour = WHITE) -> np.ndarray:
-    """The pixels as a viewer shows them on a page of that colour: uint8 [height, width, 3]."""
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255
-        deep = np.asarray(image)
-        shallow = (deep >> 8).astype(np.uint8)
-        if "transparency" in image.info:
-            shallow = np.where(
-                (deep == image.info["transparency"])[..., None], np.array(background, np.uint8), shallow[..., None]
-            )
-        image = Image.fromarray(shallow)
-    elif image.has_transparency_data:
-        layer = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, background)
-        image.paste(layer, mask=layer)
-    if orientation is not None:
-        image = image.transpose(orientation)
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+def upright_rgb(
+    image: Image.Image,
+    orientation: Image.Transpose | None,
+    background: Colour,
+    reopen: Callable[[], Image.Image] | None = None,
+) -> np.ndarray:
+    """The pixels as a viewer shows them on a page of that colour: uint8 [height, width, 3]. See `with_8_bits`."""
+    if image.format == "BMP" and image.mode == "RGBA" and not image.getchannel("A").getbbox():
+        image = image.convert("RGB")  # many programs leave the fourth byte at 0, and browsers then ignore it
+    return FrameFlattener(orientation, background)(with_8_bits(image, reopen))
+
+
+class FrameFlattener:
+    """`upright_rgb` for a video's 8-bit frames. A background that one frame needs is kept, so that none flickers."""
+
+    def __init__(self, orientation: Image.Transpose | None, background: Colour) -> None:
+        self._orientation, self._background = orientation, background
+
+    def __call__(self, frame: Image.Image) -> np.ndarray:
+        if not frame.has_transparency_data:
+            rgb = to_srgb(frame)
+        else:
+            mode = "LA" if frame.mode in ("L", "LA") else "RGBA"
+            layer = frame if frame.mode == mode else frame.convert(mode)
+            colours, alpha = to_srgb(layer), layer.getchannel("A")
+            background = self._background or contrasting_background(colours, alpha)
+            if background != WHITE:
+                self._background = background
+            rgb = Image.new("RGB", frame.size, background)
+            rgb.paste(colours, mask=alpha)
+        return np.array(rgb if self._orientation is None else rgb.transpose(self._orientation))
 
 
 def encoder_frames(pixels: np.ndarray, plan: Resize) -> "Tensor":

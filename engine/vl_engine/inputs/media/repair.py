@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT")
+_PNG_PIXEL_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"acTL", b"fcTL", b"fdAT")
 _PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0", b"exif\0")
 _MAX_TEXT_BYTES = 2**20  # Pillow refuses a chunk that inflates to more
@@ -65,12 +65,20 @@ def _lacks_only_an_end(jpeg: bytes) -> bool:
 
 
 def _bare_png(png: bytes) -> bytes:
-    """Without the chunks that say nothing of the pixels or their orientation: Pillow refuses a bad or huge one."""
-    kept, texts, end = [memoryview(png)[:8]], 0, 8
+    """Without the chunks that say nothing of how the pixels are shown: Pillow refuses a bad or huge one."""
+    kept, texts, end, has_profile = [memoryview(png)[:8]], 0, 8, False
     for kind, chunk in _png_chunks(png):
         end += len(chunk)
-        if kind in _PNG_PIXEL_CHUNKS or kind == b"IEND" or (kind == b"eXIf" and _has_its_checksum(chunk)):
+        if (
+            kind in _PNG_PIXEL_CHUNKS
+            or kind == b"IEND"
+            or (kind in (b"eXIf", b"cICP", b"gAMA") and _has_its_checksum(chunk))
+        ):
             kept.append(chunk)
+        elif kind == b"iCCP" and not has_profile:
+            has_profile = True
+            if _has_its_checksum(chunk) and _is_short_profile(bytes(chunk[8:-4])):
+                kept.append(chunk)
         elif kind in _PNG_TEXT_CHUNKS and bytes(chunk[8:40]).startswith(_ORIENTATION_KEYWORDS):
             texts += 1
             if texts <= _MAX_TEXT_CHUNKS and _has_its_checksum(chunk) and _is_short_text(kind, bytes(chunk[8:-4])):
@@ -94,6 +102,11 @@ def _png_chunks(png: bytes) -> Iterator[tuple[bytes, memoryview]]:
 
 def _has_its_checksum(chunk: memoryview) -> bool:
     return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+
+
+def _is_short_profile(body: bytes) -> bool:
+    """A profile is packed as a compressed text is, by the one method that there is."""
+    return body.partition(b"\0")[2].startswith(b"\0") and _is_short_text(b"zTXt", body)
 
 
 def _is_short_text(kind: bytes, body: bytes) -> bool:

@@ -12,9 +12,11 @@ from PIL import Image
 
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.budget import ByteBudget
+from vl_engine.inputs.media.depth import narrowed
 from vl_engine.inputs.media.guards import file_within
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_OVERSHOOT = 0.25  # of a range, by which resizing or sharpening may take floats beyond it
 _CHUNK = 2**20  # characters; decoding holds the GIL, and the event loop gets its turn between chunks
 
 
@@ -100,8 +102,15 @@ def is_decoded(value: Any) -> bool:
     return isinstance(value, Image.Image) or hasattr(value, "ndim")
 
 
+def frames_of(video: Any) -> list[Any]:
+    """A list's or an array's frames. Those of a 16-bit array get one depth, so that a dark frame stays dark."""
+    if not isinstance(video, list | tuple) and (array := np.asarray(video)).dtype == np.uint16:
+        return list(narrowed(array.reshape(len(array), -1)).reshape(array.shape))
+    return list(video)
+
+
 def image_from_array(value: Any, param: str) -> Image.Image:
-    """A NumPy array or a torch tensor of values from 0 to 255, with its channels last or first."""
+    """A NumPy array or a torch tensor of up to 16 bits, or of floats up to 255, with its channels last or first."""
     array = np.asarray(value)
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
@@ -109,8 +118,18 @@ def image_from_array(value: Any, param: str) -> Image.Image:
         array = array[:, :, 0]
     if not array.size or array.dtype.kind not in "uif" or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
         raise RequestError(f"{param} must hold pixels, as [height, width, 3] or [3, height, width].", param)
-    if array.dtype != np.uint8:
-        if not np.isfinite(array).all() or (array.dtype.kind == "f" and 0 < array.max() <= 1):
-            raise RequestError(f"{param} must have values from 0 to 255.", param)
-        array = array.round().clip(0, 255).astype(np.uint8)
-    return Image.fromarray(array)
+    if array.shape[2:] == (4,) and not array[..., 3].any():  # as in a screen capture, whose fourth byte is padding
+        array = array[..., :3]
+    if array.dtype == np.uint8:
+        return Image.fromarray(array)
+    least, most = float(array.min()), float(array.max())
+    if array.dtype.kind != "f":
+        if least < 0 or most >= 2**16:
+            raise RequestError(
+                f"{param} must have values from 0 to 255, or to 65535; it has {least:g} to {most:g}.", param
+            )
+        return Image.fromarray(narrowed(array.astype(np.uint16)))
+    is_normalised = 0 < most <= 1 + _OVERSHOOT or least < -_OVERSHOOT * most
+    if is_normalised or not most <= 255 * (1 + _OVERSHOOT):  # the second holds for NaN too
+        raise RequestError(f"{param} must have values from 0 to 255; it has {least:g} to {most:g}.", param)
+    return Image.fromarray(array.round().clip(0, 255).astype(np.uint8))

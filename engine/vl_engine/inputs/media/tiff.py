@@ -5,6 +5,7 @@ import io
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
@@ -15,13 +16,14 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.image import DECODING_READS, HEADER_READS, check_picture, first_use, open_errors
 from vl_engine.inputs.media.options import Colour, Size
-from vl_engine.inputs.media.pixels import upright_rgb
+from vl_engine.inputs.media.pixels import upright_rgb, with_square_pixels
 from vl_engine.inputs.media.stored import FileChangedError, StoredFile
 
 SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _NEW_SUBFILE_TYPE, _WIDTH = 254, 256  # tags
 _SMALLER_COPY, _MASK = 0b001, 0b100  # bits of the first
 _SHORT = 3  # a tag's type
+_FEW_PAGES = 16  # enough to get past the smaller copies of a first page
 _DIRECTORIES_PER_PAGE = 2  # on average, at the limit on pages
 
 
@@ -70,6 +72,13 @@ def find_pages(file: BinaryIO, most: int) -> tuple[list[int], bool]:
         if not (flags & _MASK and full) and not (flags & _SMALLER_COPY and width < full)
     ]
     return pages, ended
+
+
+def has_several_pages(content: bytes | Path) -> bool:
+    with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+        is_tiff = file.read(4) in SIGNATURES
+        file.seek(0)
+        return is_tiff and len(find_pages(file, _FEW_PAGES)[0]) > 1
 
 
 def current_page(image: TiffImageFile, most: int) -> tuple[int, int]:
@@ -134,12 +143,17 @@ class Tiff:
 
     def pixels(self, number: int, background: Colour, param: str) -> np.ndarray:
         """uint8 [height, width, 3], upright and at the size that the file stores."""
+
+        def open_page() -> Image.Image:
+            file.seek(0)
+            view = _PageView(file, self.directories[number - 1])
+            image = Image.open(view, formats=["TIFF"])  # type: ignore[arg-type]
+            view.allow_reads(DECODING_READS)
+            return image
+
         with _reading(self.content, param) as file:
             try:
-                view = _PageView(file, self.directories[number - 1])
-                image = Image.open(view, formats=["TIFF"])  # type: ignore[arg-type]
-                view.allow_reads(DECODING_READS)
-                return upright_rgb(image, None, background)
+                return upright_rgb(open_page(), None, background, open_page)
             except Exception:  # each of Pillow's decoders has errors of its own
                 message = f"Page {number} of {param} is truncated or damaged, and cannot be decoded."
                 raise RequestError(message, param) from None
@@ -147,16 +161,13 @@ class Tiff:
 
 def _with_square_pixels(image: Image.Image) -> Size:
     """A fax has half as many rows as columns in an inch, and viewers stretch it."""
-    tags, (width, height) = image.getexif(), image.size
+    tags = image.getexif()
     try:
-        ratio = float(tags[ExifTags.Base.XResolution]) / float(tags[ExifTags.Base.YResolution])
+        aspect = float(tags[ExifTags.Base.YResolution]) / float(tags[ExifTags.Base.XResolution])
+        is_turned = tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)  # the size is upright already
+        return with_square_pixels(image.size, 1 / aspect if is_turned else aspect)
     except (KeyError, TypeError, ValueError, ZeroDivisionError):
-        return width, height
-    if not 1 / 4 <= ratio <= 4:
-        return width, height
-    if tags.get(ExifTags.Base.Orientation) in (5, 6, 7, 8):  # the size is upright already
-        ratio = 1 / ratio
-    return (width, round(height * ratio)) if ratio > 1 else (round(width / ratio), height)
+        return image.size
 
 
 @contextlib.contextmanager

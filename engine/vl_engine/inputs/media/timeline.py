@@ -10,6 +10,8 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
+from vl_engine.config.input_settings import InputSettings
+from vl_engine.errors import RequestError
 from vl_engine.inputs.media.options import MediaOptions, Size
 
 
@@ -17,7 +19,7 @@ from vl_engine.inputs.media.options import MediaOptions, Size
 class VideoSampling:
     """A video file's size and length, and the frames that were sampled from it."""
 
-    size: Size  # upright
+    size: Size  # upright, and with square pixels
     orientation: Image.Transpose | None
     frames: tuple[tuple[int, int], ...]  # the timestamp of each, and the packet at which its decoding starts
     seconds: float  # of the part that they were sampled from
@@ -92,6 +94,15 @@ class Timeline:
             else None
         )
 
+    def sampling(
+        self, size: Size, orientation: Image.Transpose | None, options: MediaOptions, most_frames: int, param: str
+    ) -> VideoSampling:
+        if not (part := self.between(options.video_start, options.video_end)):
+            raise RequestError(f"{param} lasts {self.seconds:g} seconds, and has no frame from video_start on.", param)
+        frames = part.sample(options, most_frames)
+        times = tuple(self.second_of(timestamp) for timestamp, _ in frames)
+        return VideoSampling(size, orientation, frames, part.seconds, self.decoded_frames(frames), times)
+
     def decoded_frames(self, frames: Sequence[tuple[int, int]]) -> int:
         """About how many frames must be decoded for those of `sample`."""
         last = {key_packet: timestamp for timestamp, key_packet in frames}
@@ -133,3 +144,17 @@ class Timeline:
     def _key_packet(self, timestamp: int) -> int:
         index = bisect_right(self.key_frames, timestamp, key=lambda key: key[0])
         return self.key_frames[index - 1][1] if index else 0
+
+
+def too_long(settings: InputSettings, param: str) -> RequestError:
+    return RequestError(
+        f"{param} is longer than {settings.max_video_seconds:g} seconds (max_video_seconds). Send a part of it.", param
+    )
+
+
+def too_many_pixels(settings: InputSettings, param: str) -> RequestError:
+    return RequestError(
+        f"{param} has over {settings.max_video_pixels} pixels in all its frames (max_video_pixels). "
+        "Shorten it or scale it down.",
+        param,
+    )

@@ -1,8 +1,10 @@
 """Videos, as files or as lists of frames. Their frames are decoded when they are needed, and resized one by one."""
 
 import hashlib
+import pkgutil
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -14,8 +16,9 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.isolation import ChildCrashError, IsolatedRunner
 from vl_engine.inputs.media.image import Picture
-from vl_engine.inputs.media.options import WHITE, Colour, MediaOptions, Size
+from vl_engine.inputs.media.options import CONTRASTING, Colour, MediaOptions, Size
 from vl_engine.inputs.media.pixels import resize
+from vl_engine.inputs.media.sources import head
 from vl_engine.inputs.media.timeline import Timeline, VideoSampling
 
 if TYPE_CHECKING:
@@ -26,6 +29,7 @@ T = TypeVar("T")
 _QUICK_S = 1.0  # of CPU time; starting the child takes a third of it
 _INDEX_MEMORY = 512 * 2**20  # bytes, beyond the file's own
 _CACHED_SAMPLINGS = 256  # samplings, of at most max_video_frames pairs of numbers each
+_ANIMATION_SIGNATURE = re.compile(rb"\x89PNG|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)  # FFmpeg reads GIFs
 
 
 class _VideoSource(ABC):
@@ -57,13 +61,26 @@ class SampledVideo(_VideoSource):
     sampling: VideoSampling
     size: Size
     param: str
-    background: Colour = WHITE
+    background: Colour = CONTRASTING
 
     def load_while(self, wanted: Callable[[], bool]) -> "Tensor | None":
-        from vl_engine.inputs.media.container import decode_frames
-
-        frames = decode_frames(self.content, self.sampling, self.background, self.param)
+        frames = _decode_frames(self.content, self.sampling, self.background, self.param)
         return _stack(frames, len(self.sampling.frames), self.size, wanted)
+
+
+def _reader_of(content: bytes | Path) -> str:
+    """The module that has `sample_video` and `decode_frames` for a file. It is imported only where they run."""
+    return f"{__package__}.{'animation' if _ANIMATION_SIGNATURE.match(head(content, 12)) else 'container'}"
+
+
+def first_frame(content: bytes | Path, sampling: VideoSampling, background: Colour, param: str) -> np.ndarray:
+    return next(frame for frame in _decode_frames(content, sampling, background, param) if frame is not None)
+
+
+def _decode_frames(
+    content: bytes | Path, sampling: VideoSampling, background: Colour, param: str
+) -> Iterator[np.ndarray | None]:
+    return pkgutil.resolve_name(f"{_reader_of(content)}:decode_frames")(content, sampling, background, param)
 
 
 def sample_listed(frames: Sequence[T], options: MediaOptions, param: str) -> tuple[list[T], list[float], float]:
@@ -112,7 +129,7 @@ class VideoSampler:
         arguments = (content, options, self._settings, param)
         try:
             sampling, _ = await self._runner.run(
-                "vl_engine.inputs.media.container:sample_video", *arguments, seconds=seconds, memory=memory
+                f"{_reader_of(content)}:sample_video", *arguments, seconds=seconds, memory=memory
             )
         except TimeoutError:
             raise RequestError(f"{param} was not read in {seconds:g} seconds (video_index_timeout_s).", param) from None

@@ -1,7 +1,7 @@
 """A raw prompt, and its media in the form of vLLM's `multi_modal_data`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vl_engine.errors import RequestError
@@ -33,8 +33,9 @@ def read_media_data(data: Any, options: PromptOptions) -> list[MediaRef]:
     if not isinstance(videos, list) or (videos and _is_frame(videos[0])):
         videos = [videos]
     options.check_videos(len(videos))
+    still = replace(options.image, as_video=None)  # the prompt has an image's placeholder for it
     return [
-        *(MediaRef("image", image, options.image, f"multi_modal_data.image[{i}]") for i, image in enumerate(images)),
+        *(MediaRef("image", image, still, f"multi_modal_data.image[{i}]") for i, image in enumerate(images)),
         *(
             MediaRef.of("video", v, options.of("video", i), f"multi_modal_data.video[{i}]")
             for i, v in enumerate(videos)

@@ -68,10 +68,11 @@ def test_every_way_to_give_a_document_gives_all_its_pages(data, site, tmp_path):
         assert levels(prompt.media[-1:]) == [5]
 
 
-def test_as_an_image_a_pdf_gives_every_page_and_a_tiff_its_first_with_the_count():
+def test_as_an_image_a_pdf_or_a_tiff_gives_every_page():
     assert len(pages(image_part(GREYS))) == 5
-    [first] = pages(image_part(GREY_TIFF))
-    assert (first.page, first.page_count, levels([first])) == (1, 5, [1])
+    scans = pages(image_part(GREY_TIFF))
+    assert [(each.page, each.page_count) for each in scans] == [(number, 5) for number in range(1, 6)]
+    assert levels(scans) == [1, 2, 3, 4, 5]
     assert pages(image_part(saved(quadrants(), "TIFF")))[0].page is None
     [picture] = pages(file_part(saved(quadrants())))
     assert picture.page is None and picture.key == pages(image_part(saved(quadrants())))[0].key

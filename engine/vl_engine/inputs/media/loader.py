@@ -259,16 +259,20 @@ class _PromptMediaReader:
         return [number for run in runs for number in run]
 
     async def _pages(self, ref: MediaRef, document: Document) -> list[Media]:
-        options, patch_size = ref.options, self._loader.vision.patch_size
-        numbers = self._count_pages(ref, document.page_count)
+        options, numbers = ref.options, self._count_pages(ref, document.page_count)
         originals = await self._in_document_thread(document.page_sizes, numbers, options.dpi, ref.param)
+        texts = await self._in_document_thread(document.text_layers, numbers)
         key = document.travel_key(options.background, self._salt)
         pages = []
-        for number, original in zip(numbers, originals, strict=True):
+        for number, original, text in zip(numbers, originals, texts, strict=True):
             resize, digest = document.page_resize(original, options), document.page_digest(number, options.background)
             source = DocumentPage(document, number, resize, options.background, ref.param)
             media = self._make_media(ref, digest, original, resize, source)
-            pages.append(dataclasses.replace(media, page=number, page_count=document.page_count, document_key=key))
+            pages.append(
+                dataclasses.replace(
+                    media, page=number, page_count=document.page_count, document_key=key, text_layer=text
+                )
+            )
         return pages
 
     def _rendered_page(self, ref: MediaRef, page: RenderedPage) -> Media:
@@ -277,7 +281,7 @@ class _PromptMediaReader:
         if width % side or height % side or page.resize.tile != vision.tile_size:
             raise RequestError(f"{ref.param} was rendered for another model.", ref.param)
         media = self._make_media(ref, b"rendered" + page.digest, page.original_size, page.resize, page)
-        return dataclasses.replace(media, page=page.page, page_count=page.page_count)
+        return dataclasses.replace(media, page=page.page, page_count=page.page_count, text_layer=page.text_layer)
 
     async def _in_document_thread(self, function: Callable[..., T], *arguments: Any) -> T:
         async with self._threads:

@@ -81,7 +81,7 @@ class MediaOptions:
     total_pixels: int | None = None  # of a video's frame pairs together
     background: Colour = CONTRASTING  # behind transparent pixels
     pages: str | None = None  # as `page_ranges` gives them
-    dpi: float = 144.0  # of a PDF's page, before it is fitted to the bounds above
+    dpi: float | None = None  # of a PDF's page, before those bounds apply. None: 144, or more for a small page
     fps: float = 2.0
     nframes: int | None = None  # in place of fps
     min_frames: int = 4

@@ -20,6 +20,7 @@ from vl_serve.settings import Settings
 from vl_serve.telemetry.metrics import IngressMetrics
 
 _BODIES_AT_ONCE = 4  # times max_body_bytes: the bytes of all the bodies that are being parsed and prepared
+_MOST_BODIES = 128  # of those; more would only take memory
 _BYTES_A_VALUE = 1024  # a parsed value is copied several times before its request is ready
 _SMALL_BYTES = 2**16  # a smaller body never waits for others
 
@@ -60,7 +61,8 @@ class BodyReader:
                 if size >= _SMALL_BYTES:
                     with while_connected(request):
                         values_bytes = _BYTES_A_VALUE * await asyncio.to_thread(count_values, data)
-                        weight = max(size, min(values_bytes, self._parsing.limit // 2))
+                        budget = self._parsing.limit
+                        weight = max(size, budget // _MOST_BODIES, min(values_bytes, budget // 2))
                         await turn.enter_async_context(self._parsing.hold(tenant, weight))
                 body = await read_object(data, self._settings)
                 del data

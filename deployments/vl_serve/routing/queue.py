@@ -17,6 +17,8 @@ from vl_serve.telemetry.metrics import IngressMetrics
 
 POLL_S = 0.02  # how often the first in line looks for room, while every replica has seconds of work waiting
 _LEAD_S = HOLD_S  # how much more than the least served a tenant may have had, and still pass a backlog of others
+# For each replica. A burst of small requests, all sent at once, would not be accepted before their timeout.
+_MOST_IN_TRANSIT = 64
 _HEADS_TRIED = 8  # bounds a poll's work when there are many classes
 
 
@@ -45,6 +47,7 @@ class RequestQueue:
         self._fleet, self._table, self._metrics, self._clock = fleet, fleet.table, metrics, clock
         self._entries: dict[int, _QueueEntry] = {}  # by attempt id
         self._waiting: dict[int, _QueueEntry] = {}  # those that no replica has accepted, oldest first
+        self._in_transit: set[_QueueEntry] = set()  # those of them that are booked
         self._lines: dict[SchedulingClass | None, dict[_QueueEntry, None]] = {}  # None: the resumed of every class
         self._served_s: dict[str, float] = defaultdict(float)  # by tenant
         self._last_served_s = 0.0  # the most that a tenant had been served when it got a turn
@@ -61,7 +64,7 @@ class RequestQueue:
         if entry is None:
             return None
         if entry.booking:  # the request could not be delivered there
-            self._table.release(entry.booking)
+            self._unbook(entry)
             entry.avoid.add(entry.booking.replica)
         if entry.chosen is None:
             entry.chosen = asyncio.get_running_loop().create_future()
@@ -77,8 +80,7 @@ class RequestQueue:
         entry = self._entries[attempt_id]
         if self._waiting.pop(attempt_id, None):
             self._update_metrics(-entry.service_s)
-        if entry.booking:
-            self._table.release(entry.booking)
+        self._unbook(entry)
         self._leave_line(entry, None)
 
     def remove(self, attempt_id: int) -> set[str]:
@@ -107,7 +109,7 @@ class RequestQueue:
 
     def _dispatch(self) -> None:
         """Books all that can go now, and looks again soon if any is left."""
-        while self._lines and self._book_next():
+        while self._lines and len(self._in_transit) < _MOST_IN_TRANSIT * len(self._table) and self._book_next():
             pass
         if self._lines and not self._poll:
             self._poll = asyncio.get_running_loop().call_later(POLL_S, self._on_poll)
@@ -158,8 +160,14 @@ class RequestQueue:
             service_s = cost.service_s(self._table.latest_load, entry.profile, booking.prefill_s)
             self._last_served_s = max(self._last_served_s, self._served_s[tenant])
             self._served_s[tenant] += service_s
+            self._in_transit.add(entry)
             self._leave_line(entry, booking.replica)
         return booking is not None
+
+    def _unbook(self, entry: _QueueEntry) -> None:
+        self._in_transit.discard(entry)
+        if entry.booking:
+            self._table.release(entry.booking)
 
     def _turn(self, entry: _QueueEntry) -> tuple[int, float, int]:
         scheduling = entry.profile.scheduling

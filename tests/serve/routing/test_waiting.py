@@ -5,7 +5,7 @@ from asyncio import sleep
 
 import pytest
 
-from tests.serve.routing.fake_fleet import CLOCK, FakeFleet, answer, in_fake_time, request
+from tests.serve.routing.fake_fleet import CLOCK, HOP_S, FakeFleet, answer, in_fake_time, request
 from vl_serve.routing import queue
 from vl_serve.routing.backend import OverloadedError, UnavailableError
 from vl_serve.routing.byte_semaphore import ByteSemaphore
@@ -27,6 +27,16 @@ async def test_1600_pages_of_one_key_wait_out_a_long_backlog_and_are_all_answere
     fleet.publish()
     assert await asyncio.gather(*streams) == list(map(answer, pages))
     await fleet.assert_nothing_is_held()
+
+
+@in_fake_time
+async def test_a_burst_of_small_requests_is_sent_no_faster_than_the_replica_accepts_it():
+    fleet = FakeFleet({"a": 0.0})
+    burst = [request(seed, prompt_tokens=1, max_tokens=1) for seed in range(200)]
+    streams = list(map(fleet.start, burst))
+    await sleep(HOP_S / 2)
+    assert fleet.bookings() == {"a": 64}
+    assert await asyncio.gather(*streams) == list(map(answer, burst))
 
 
 @in_fake_time

@@ -257,7 +257,7 @@ def _check_fax(data: bytes, parameters: Object | None, height: int) -> None:
     if (entry(parameters, "/K") or 0) >= 0 or entry(parameters, "/EncodedByteAlign"):
         return
     coded, *after_zeros = data.rstrip(b"\0\r\n ").split(_NO_FAX_CODE, 1)
-    if _FAX_END in f"{int.from_bytes(coded[-_PADDING:]):b}".zfill(8 * len(coded[-_PADDING:])):
+    if _FAX_END in f"{int.from_bytes(coded):b}":  # anything may follow it
         return
     # The end marker may be left out. If every row is there, what follows the data makes no difference.
     width = int(entry(parameters, "/Columns") or 1728)

@@ -43,6 +43,7 @@ class Tally:
     steps: int = 0
     rows: int = 0
     seconds: float = 0.0  # its share of the steps, by their cost
+    plain_s: float = 0.0  # likewise, had each token taken a step
     host_s: float = 0.0  # measured
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -71,6 +72,7 @@ def replay(pages: list[RecordedPage], tokenizer: Tokenizer, cost: StepCost, at_o
                 tally.rows + 1 + len(draft),
             )
             tally.seconds += cost.step_s / streams + (1 + len(draft)) * cost.token_s
+            tally.plain_s += len(new) * (cost.step_s / streams + cost.token_s)
             tally.host_s += host_s / streams
             if len(new) == len(rest):
                 speculator.end(sequence, trusted=True)
@@ -125,7 +127,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", type=Path, required=True, help="a folder with the model's tokenizer")
     parser.add_argument("--answers", required=True)
     parser.add_argument("--only", nargs="+", help="names of pages")
-    parser.add_argument("--token-cost", type=float, default=0.05, help="of one more row in a step, over the step's own")
+    parser.add_argument("--token-cost", type=float, default=0.1, help="of one more row in a step, over the step's own")
     parser.add_argument("--at-once", type=int, default=1)
     arguments = parser.parse_args()
     tokenizer = load_tokenizer(arguments.tokenizer)
@@ -139,13 +141,12 @@ def main() -> None:
         recorded = [RecordedPage(layer, page.answer) for layer, page in zip(layers, pages.values(), strict=True)]
         tallies = replay(recorded, tokenizer, cost, arguments.at_once)
         columns.append([*tallies, sum(tallies, Tally())])
-    plain_s = cost.step_s / min(arguments.at_once, len(pages)) + cost.token_s
     print("Each cell: tokens a step, rows a token, estimated gain in decoding speed, host microseconds a token")
     print(f"{'':28}{'tokens':>7}", *(f"{case:>24}" for case in cases))
     for name, row in zip([*pages, "all"], zip(*columns, strict=True), strict=True):
         cells = (
             f"{each.tokens / each.steps:7.2f}{each.rows / each.tokens:6.2f}"
-            f"{each.tokens * plain_s / each.seconds:6.2f}{each.host_s / each.tokens * 1e6:5.0f}"
+            f"{each.plain_s / each.seconds:6.2f}{each.host_s / each.tokens * 1e6:5.0f}"
             for each in row
         )
         print(f"{name:28}{row[0].tokens:7}", *cells)

@@ -7,6 +7,7 @@ from tests.engine.inputs.media import pdfs
 from tests.engine.inputs.shorthand import as_url, user
 from tests.serve.servers import CHAT, serving
 from vl_engine.demo.drawings import PAGE_QUESTION, example, pdf_pages, write_pdf
+from vl_serve.routing.backend import LocalBackend
 
 PAGES = [*pdf_pages(3), example(2, "locate", (320, 240))]
 
@@ -37,6 +38,21 @@ def test_a_region_is_in_pixels_of_its_page_at_the_dpi_asked_for(api, shapes):
         [region] = answer["choices"][0]["regions"]
         assert (region["page"], region["media_index"]) == (4, 0)
         assert PAGES[3].target.overlap([number * 144 / dpi for number in region["coordinates"]]) > 0.6
+
+
+def test_a_text_layer_reaches_the_engine_without_its_file_and_stays_out_of_the_prompt(demo_engine):
+    requests = []
+
+    class Watched(LocalBackend):
+        def stream(self, request, *others):
+            requests.append(request.without_files())
+            return super().stream(request, *others)
+
+    with serving(demo_engine, backend=Watched(demo_engine)) as api:
+        pages = pdfs.text_page(), pdfs.text_page("a red circle", hidden=True)
+        blank, hidden = (api.text(user(pdfs.file_part(page, dpi=20), PAGE_QUESTION), temperature=0) for page in pages)
+    assert [request.prompt.media[0].text_layer for request in requests] == ["", "a red circle"]
+    assert hidden == blank and requests[0].prompt.token_ids == requests[1].prompt.token_ids
 
 
 def test_a_page_that_never_ends_is_a_400_and_the_engine_goes_on(demo_engine):

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import io
+import logging
 import mmap
 import os
 import pickle
@@ -210,7 +211,9 @@ class _OpenFiles:
 def main() -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    warnings.simplefilter("ignore")  # pikepdf's, of flaws in a caller's file
+    # pikepdf reports the flaws of a caller's file in both ways, and would fill the server's log with that file's text.
+    warnings.simplefilter("ignore")
+    logging.disable()
     SystemFonts().setup()
     reports = pypdfium2.PdfUnspHandler()
     reports.setup(add_default=False)

@@ -51,15 +51,12 @@ def render(samples: Sequence[Sample]) -> str:
     rows = ratios(samples)
     sections = ["\n".join(sorted({sample.machine for sample in samples}))]
     sections += [_ratio_table(peer, rows) for peer in dict.fromkeys(row.peer for row in rows)]
-    compared = {(row.workload, row.interface) for row in rows}
-    for case, systems in _by_case(samples).items():
-        title = ", ".join(case)
-        if case not in compared:
-            for name, rounds in systems.items():
-                values, unit = [each.value for each in rounds.values()], next(iter(rounds.values())).unit
-                sections.append(f"{title}, {name} alone: {statistics.median(values):.4g} {unit}")
+    cases, compared = _by_case(samples), {(row.workload, row.interface) for row in rows}
+    if alone := {case: systems for case, systems in cases.items() if case not in compared}:
+        sections.append(_figure_table(alone))
+    for case, systems in cases.items():
         if any(answer.page for sample in systems.get(OURS, {}).values() for answer in sample.answers):
-            sections.append(_page_table(title, systems))
+            sections.append(_page_table(", ".join(case), systems))
     failures = [f"{each.workload}, {each.interface}, {each.system}: {each.error}" for each in samples if each.error]
     sections += ["\n".join(["No figure", *dict.fromkeys(failures)])] if failures else []
     return "\n\n".join(sections)
@@ -123,6 +120,15 @@ def _ratio_table(peer: str, rows: Sequence[Ratio]) -> str:
         rounds += "" if row.same_prompt_lengths else " (the prompts differ in length)"
         figures = [f"{row.ratio:.2f}x", f"{row.ours:.4g}", f"{row.theirs:.4g}"]
         lines.append([row.workload, row.interface, *figures, row.unit, verdict, rounds])
+    return _table(lines)
+
+
+def _figure_table(cases: dict[tuple[str, str], dict[str, Rounds]]) -> str:
+    lines = [["Not compared", "Interface", "System", "Figure"]]
+    for case, systems in cases.items():
+        for name, rounds in systems.items():
+            values, unit = [sample.value for sample in rounds.values()], next(iter(rounds.values())).unit
+            lines.append([*case, name, f"{statistics.median(values):.4g} {unit}"])
     return _table(lines)
 
 

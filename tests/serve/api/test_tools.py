@@ -92,11 +92,14 @@ def test_with_tools_and_a_schema_the_model_may_call_or_answer(api):
     assert api.chat(**fields)["choices"][0]["finish_reason"] == "tool_calls"
 
 
-def test_a_strict_tool_that_cannot_be_enforced_is_refused_only_if_a_call_is_required(api):
+def test_a_strict_tool_that_cannot_be_enforced_is_refused_by_name(api):
     schema = {"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
-    assert api.chat(tools=tools, max_tokens=2)["usage"]["completion_tokens"] > 0
-    assert api.refusal({"messages": HELLO, "tools": tools, "tool_choice": "required"})["param"] == "tools"
+    loose = {"type": "function", "function": {"name": "tag", "parameters": schema}}
+    assert api.chat(tools=[TOOL, loose], max_tokens=2)["usage"]["completion_tokens"] > 0
+    strict = {"type": "function", "function": loose["function"] | {"strict": True}}
+    for fields in ({"tools": [TOOL, strict]}, {"tools": [TOOL, loose], "tool_choice": "required"}):
+        error = api.refusal({"messages": HELLO, **fields})
+        assert error["param"] == "tools" and "'tag'" in error["message"] and "uniqueItems" in error["message"]
 
 
 def test_json_object_gives_an_object(smollm):

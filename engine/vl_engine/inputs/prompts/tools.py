@@ -98,8 +98,6 @@ def tool_constraint(
     `strict` tool's calls are still held to its schema, and text may come before them or in their place.
     """
     settings = settings or InputSettings()
-    if isinstance(settings, dict):
-        settings = InputSettings(structured_outputs_config=settings)
     functions = [tool["function"] for tool in tools.definitions if tools.named in (None, tool["function"]["name"])]
     free_text = not tools.required and not answer
     if not functions or (free_text and not any(function.get("strict") is True for function in functions)):

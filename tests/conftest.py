@@ -8,9 +8,12 @@ from hypothesis import settings
 from testbed import standins
 from testbed.stores import LoopbackBucket, LoopbackHub, files_in
 from vl_engine.models.checkpoint import DEMO_FOLDER
+from vl_kernels.folders import cache_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Or each test that starts an engine with an empty cache or home folder would compile the CPU kernels again.
+os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("cpu-kernels")))
 
 
 def pytest_collection_finish():

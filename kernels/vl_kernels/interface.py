@@ -46,3 +46,6 @@ class Kernels:
     # Whether a CUDA graph can capture the model's forward pass: False if any kernel in it reads a tensor's values on
     # the host. Sampling runs outside the graphs.
     capturable: bool
+    # Whether packed weights are multiplied as fast as dense ones for any number of rows. If so, a quantised head and a
+    # quantised vision encoder stay packed too.
+    prefers_packed: bool = False

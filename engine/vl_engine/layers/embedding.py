@@ -60,11 +60,12 @@ class ParallelLMHead(Module):
 
     def load(self, context: LoadContext) -> None:
         (embedding,) = self._shared
+        kernels, size = context.kernels, self.shard_size
         if self.is_stored(context.weights):
-            weight = self.method.read_dense(self.projection, context.read, context.dtype)
+            self._product = self.method.load([self.projection], context.read, None, size, kernels, context.dtype)
         else:  # The CPU repacks a tied head. Doing that from a second mapping keeps the table's unused rows on disk.
             weight = context.read(embedding.name) if embedding.weight.is_cpu else embedding.weight
-        self._product = context.kernels.prepare_linear(pad_to_multiple(weight, 0, self.shard_size), None)
+            self._product = kernels.prepare_linear(pad_to_multiple(weight, 0, size), None)
         self._add_lora = context.kernels.add_lora
 
     def lora_layout(self, on_gpu: bool) -> LoraLayout:

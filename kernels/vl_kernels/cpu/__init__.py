@@ -23,4 +23,5 @@ KERNELS = dataclasses.replace(
     prepare_linear=linear.prepare_linear,
     prepare_quantized=dict.fromkeys(get_args(WeightKind), linear.prepare_quantized),
     add_lora=lora.add_lora,
+    prefers_packed=True,
 )

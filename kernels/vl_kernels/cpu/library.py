@@ -85,7 +85,7 @@ def kernel(path: str, *options: str) -> Launch:
 def _machine_code(path: str, options: tuple[str, ...]) -> bytes:
     """A file that is damaged or cannot be written costs a compilation and no more."""
     name = "-".join((path.replace(":", "."), *options, _fingerprint(path.partition(":")[0])))
-    file = cache_folder("cpu-kernels") / name
+    file = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder("cpu-kernels"), name)
     with suppress(OSError):
         stored = file.read_bytes()
         if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:

@@ -23,7 +23,7 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
-    """The result equals the product with the dequantised matrix in float32, to the bit. No input is rounded to FP8."""
+    """It multiplies in float32, whatever the type of its input, and rounds no input to FP8."""
     product = _product(pack_quantized(matrix), *matrix.codes.shape, bias)
     return lambda x: product(x) if x.dtype is torch.float32 else product(x.float()).to(x.dtype)
 

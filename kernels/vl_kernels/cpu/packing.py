@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vl_kernels.cpu import huge_pages
 from vl_kernels.cpu.host import LANES, PANEL, VECTORS
 from vl_kernels.quantized import QuantizedMatrix, pack_nibbles
 
@@ -28,7 +29,7 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
     panels = _panels(F.pad(weight, (0, 0, 0, -outputs % PANEL)) if outputs % PANEL else weight)
     if dtype == torch.bfloat16:  # outputs j and j + PANEL / 2 are the halves of a word, which a shift and a mask widen
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3)
-    weights = torch.empty(panels.shape, dtype=dtype).copy_(panels)
+    weights = huge_pages.empty(panels.shape, dtype).copy_(panels)
     return PackedMatrix(str(dtype).removeprefix("torch."), inputs, inputs, weights, torch.empty(0, dtype=torch.uint8))
 
 
@@ -41,7 +42,8 @@ def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:
         codes = pack_nibbles(*nibbles)
     scales = _panels(matrix.scales).clone(memory_format=torch.contiguous_format).view(torch.uint8)
     groups = torch.cat([scales, _panels(matrix.zeros)], dim=2)
-    return PackedMatrix(kind, inputs, matrix.format.group_size or inputs, codes.contiguous(), groups.contiguous())
+    codes, groups = (huge_pages.empty(each.shape, torch.uint8).copy_(each) for each in (codes, groups))
+    return PackedMatrix(kind, inputs, matrix.format.group_size or inputs, codes, groups)
 
 
 def _panels(matrix: Tensor) -> Tensor:

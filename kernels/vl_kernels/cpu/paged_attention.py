@@ -62,10 +62,11 @@ def _attend(
     token_stride, head_stride, _ = q.stride()
     assert q.dtype is torch.float32 and head_stride == q.shape[2]
     launch = kernel("paged_attention:attention", "int8" if isinstance(k_cache, Int8Pages) else "float32")
+    merge = kernel("paged_attention:merge_spans")  # now, so that the first long context does not wait for the compiler
     target = address(out)
     launch(plan.tasks, *plan.arguments, target, q.data_ptr(), token_stride, *_addresses(k_cache), *_addresses(v_cache))
     if plan.merges:
-        kernel("paged_attention:merge_spans")(*plan.merges, target)
+        merge(*plan.merges, target)
     if plan.empty_rows:
         out[plan.empty_rows] = 0
 
@@ -101,9 +102,7 @@ def _plan(found: list[_Run], q: Tensor, cache: Pages, page_table: Tensor) -> _Pl
     runs = [part for run in found if run.first_length for part in _cut(run, most)]
     runs.sort(key=lambda run: -run.tokens * run.spans)  # so that the threads end together
 
-    pieces = -(-TASKS_PER_THREAD * torch.get_num_threads() // max(len(runs) * kv_heads, 1))
-    if torch.get_num_threads() == 1:
-        pieces = 1
+    pieces = TASKS_PER_THREAD * (torch.get_num_threads() - 1) // max(len(runs) * kv_heads, 1) + 1
     jobs, split, places = [], [], 0
     for run in runs:
         count, needed = min(pieces, run.spans), run.spans * run.tokens

@@ -24,7 +24,9 @@ MAX_CACHE_TOKENS = 2**17  # more than any L2 cache holds. Beyond it, sequences s
 def decode(target: KernelTarget) -> Iterator[KernelCase]:
     lengths = (1, 16, 17, 128, 129, 0, 1100) if target.platform == "cuda" else (17, 0, 131)
     yield paged_case("ragged decodes", target, decodes=lengths)
-    if target.platform != "cpu":
+    if target.platform == "cpu":
+        yield paged_case("a context that threads share", target, decodes=(600,))
+    else:
         count = -(-programs_to_fill(target.device) // target.shapes.kv_heads)
         crowd = (70, 0, *(1 + 7 * seq % 16 for seq in range(count - 2)))
         yield paged_case("decodes that fill the card", target, decodes=crowd)

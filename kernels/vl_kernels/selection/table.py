@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, get_args
 
-from vl_kernels import attention
+from vl_kernels import attention, cpu
 from vl_kernels.interface import Kernels
 from vl_kernels.reference import lora, rotary
 from vl_kernels.selection import attention_cases, layer_cases, lora_cases, quantized_cases, sampling_cases
@@ -176,4 +176,5 @@ def assemble(chosen: Mapping[str, Any], capturable: bool) -> Kernels:
         add_lora=chosen.get("add_lora", lora.add_lora),
         sampling=chosen["sampling"],
         capturable=capturable,
+        prefers_packed=set(quantized.values()) == {cpu.linear.prepare_quantized},
     )

@@ -17,6 +17,8 @@ from tests.engine.worker.two_ranks import two_ranks_in_turn
 from vl_engine import StartupError
 from vl_engine.config.settings import EngineSettings
 from vl_engine.models.checkpoint import Checkpoint
+from vl_kernels import QuantizedMatrix
+from vl_kernels.cpu import linear
 
 MESSAGES = [user(picture(1, 112, 84), "What is this?")]
 DOWN = "model.layers.0.mlp.down_proj"
@@ -75,6 +77,35 @@ def test_fp8_at_load_gives_transformers_answer_on_the_rounded_weights(tiny_check
     for start in Harness, on_two_ranks:
         assert_matches(start(tiny_checkpoint, quantization="fp8").answer(MESSAGES), expected)
     assert logprob_gap(Harness(tiny_checkpoint).answer(MESSAGES), expected) > 0.01
+
+
+def test_a_cpu_keeps_a_quantised_head_and_vision_encoder_packed(changed, on_two_ranks, monkeypatch):
+    names = ["lm_head", "visual.blocks.0.attn.qkv", "visual.blocks.0.attn.proj", "visual.merger.mlp.2"]
+
+    def store(as_fp8, tensors):
+        tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"].clone())
+        for name in names:
+            matrix = QuantizedMatrix.fp8_of(tensors[f"{name}.weight"].float())
+            tensors[f"{name}.weight"] = matrix.codes.view(torch.float8_e4m3fn) if as_fp8 else matrix.dequantized()
+            if as_fp8:
+                tensors[f"{name}.weight_scale"] = matrix.scales
+
+    def answers(as_fp8):
+        dense, pack = [], linear.pack_dense
+        folder = changed("fp8-dynamic", partial(store, as_fp8))
+        with monkeypatch.context() as patch:
+            patch.setattr(linear, "pack_dense", lambda weight: dense.append(weight.shape) or pack(weight))
+            harness = Harness(folder)
+        results = [each.answer(MESSAGES, greedy(4)) for each in (harness, on_two_ranks(folder))]
+        shutil.rmtree(folder)
+        return results, len(dense)
+
+    (packed, few), ((expected, _), many) = answers(as_fp8=True), answers(as_fp8=False)
+    assert many - few == len(names)
+    for answer in packed:
+        assert answer.token_ids == expected.token_ids
+        for ours, theirs in zip(answer.logprobs, expected.logprobs, strict=True):
+            assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
 
 
 def each(suffix, change, tensors):

@@ -37,7 +37,7 @@ class LinearMethod:
     input_multiple = 1  # ranks should cut a matrix's inputs at multiples of this
 
     def dequantizing(self) -> "LinearMethod":
-        """The method for layers that hold their weights in the model's type, however the checkpoint stores them."""
+        """The method for layers that a GPU holds in the model's type, however the checkpoint stores them."""
         return self
 
     def tensors(self, projection: Projection) -> TensorSpecs:

@@ -77,7 +77,7 @@ class QuantizedLinearMethod(LinearMethod):
         dtype: torch.dtype,
     ) -> Linear:
         layouts = [self._layout(each) for each in projections]
-        if not (self._packed and kernels.prepare_quantized and any(layouts)):
+        if not ((self._packed or kernels.prefers_packed) and kernels.prepare_quantized and any(layouts)):
             return super().load(projections, read, bias, multiple, kernels, dtype)
         shards = [_padded(layout.read(read), layout.projection, multiple) if layout else None for layout in layouts]
         first = shards[0]

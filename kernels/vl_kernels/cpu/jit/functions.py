@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import float32, int32
+from numba import float32, int32, int64, uint64
 
 from vl_kernels.cpu.jit.compiler import inline
 from vl_kernels.cpu.jit.vectors import fma, maximum, minimum, view
@@ -13,7 +13,8 @@ _ROUNDER = 1.5 * 2**23 + 127  # a float32 sum with it is whole, and its last bit
 
 @inline
 def divide_up(a: int, b: int) -> int:
-    return (a + b - 1) // b
+    """Unsigned, which spares the corrections that Python's division makes for negative numbers."""
+    return int64(uint64(a + b - 1) // uint64(b))
 
 
 @inline

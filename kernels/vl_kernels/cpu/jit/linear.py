@@ -1,7 +1,7 @@
 """y = x W^T + bias in float32. Memory bounds it up to a few rows, and arithmetic beyond.
 
 W comes in panels of PANEL outputs, input by input (packing.py), so that a thread reads it as one stream and fetches the
-next stretch while it multiplies the present one. Each weight is widened to its exact float32 value, and every sum
+next stretch while it multiplies the present one. Each weight is widened to its float32 value, and every sum
 starts at the bias and takes the inputs in order. So a row's result depends neither on the other rows of its batch, nor
 on how the weights are stored, nor on the instruction set.
 """
@@ -20,6 +20,7 @@ from vl_kernels.cpu.jit.vectors import (
     Floats,
     constant,
     convert,
+    fma,
     from_float16,
     join,
     load,
@@ -32,16 +33,15 @@ from vl_kernels.cpu.jit.vectors import (
 )
 
 FETCH_AHEAD = 4096  # bytes, where one tile has all the rows and so reads each weight once
-UNPACK_ROWS = 12  # for more rows, quantised weights are unpacked once for all tiles
+GROUPS_AHEAD = 4
 CUT = 32  # blocks of inputs begin at its multiples
 HALF_PANEL = PANEL // 2
 GROUP_BYTES = 5 * PANEL  # a float32 scale and a zero point for each output
 
-# In a word of 4-bit codes, each of a row's vectors has its place. The code is not shifted down from there, but put into
-# the mantissa of 2^23, and its group's zero point and scale are shifted to match.
+# In a word of 4-bit codes, each of a row's vectors has its place. The code is not shifted down from there: its
+# group's scale is divided by the place's value.
 _PLACES = [16 ** (lane // LANES) for lane in range(PANEL)]
 _nibbles, _places = constant([15 * place for place in _PLACES], int32), constant(_PLACES, float32)
-_TWO_TO_23 = 0x4B000000
 
 
 @inline
@@ -50,19 +50,26 @@ def _no_group(groups: Bytes) -> int:
 
 
 @inline
+def _scales(groups: Bytes) -> Any:
+    for line in range(0, GROUP_BYTES, LINE_BYTES):
+        prefetch(groups + (GROUPS_AHEAD * GROUP_BYTES + line))
+    return load(pointer_to(float32, groups), PANEL)
+
+
+@inline
 def _group(groups: Bytes) -> Any:
-    return load(pointer_to(float32, groups), PANEL), convert(float32, load(groups + 4 * PANEL, PANEL))
+    return _scales(groups), convert(float32, load(groups + 4 * PANEL, PANEL))
 
 
 @inline
 def _int4_group(groups: Bytes) -> Any:
     scales, zeros = _group(groups)
-    return scales / _places(), zeros * _places() + 2.0**23
+    return scales / _places(), zeros * scales * -1.0
 
 
 @inline
 def _fp8_group(groups: Bytes) -> Any:
-    return load(pointer_to(float32, groups), PANEL) * 256.0  # the exponent's bias is 7 in FP8, and 15 in float16
+    return _scales(groups) * 256.0  # the exponent's bias is 7 in FP8, and 15 in float16
 
 
 @inline
@@ -94,7 +101,7 @@ def _fp8(weights: Bytes, index: int, group: Any) -> Any:
 @inline
 def _int4(weights: Bytes, index: int, group: Any) -> Any:
     words = repeat(load(pointer_to(int32, weights), LANES) >> (4 * VECTORS * index), VECTORS)
-    return (view(float32, words & _nibbles() | _TWO_TO_23) - group[1]) * group[0]
+    return fma(convert(float32, words & _nibbles()), group[0], group[1])
 
 
 class _Storage(NamedTuple):
@@ -122,7 +129,7 @@ def _tile_product(storage: _Storage) -> Any:
 
     @inline
     def multiply(sums: Any, arguments: Any) -> None:
-        y, y_stride, initial, initial_stride, x, x_stride, source, upcoming, upcoming_step = arguments
+        (y, y_stride, initial, initial_stride, x, x_stride), source, upcoming, upcoming_step = arguments
         weights, groups, group_size, start, end = source
         sums = load_like(sums, initial, initial_stride)
         while start < end:
@@ -132,8 +139,12 @@ def _tile_product(storage: _Storage) -> Any:
             while start < stop:
                 for line in range(lines):
                     prefetch(upcoming + line * LINE_BYTES)
-                for index in range(step):
-                    sums = add_outer(sums, x + (start + index), x_stride, read(weights, index, group))
+                sums = add_outer(sums, x + start, x_stride, read(weights, 0, group))
+                if step > 1:  # LLVM would not unroll a loop here
+                    sums = add_outer(sums, x + (start + 1), x_stride, read(weights, 1, group))
+                if step > 2:
+                    sums = add_outer(sums, x + (start + 2), x_stride, read(weights, 2, group))
+                    sums = add_outer(sums, x + (start + 3), x_stride, read(weights, 3, group))
                 start, weights, upcoming = start + step, weights + step_bytes, upcoming + upcoming_step
         store_tile(y, y_stride, sums)
 
@@ -185,7 +196,7 @@ def product(stored_as: str) -> Any:
             panels * (column + 1) // columns,
         )
         rows = all_rows * (block + 1) // blocks - top
-        tiles, unpacks = divide_up(rows, TILE_ROWS), quantized and rows > UNPACK_ROWS
+        tiles, unpacks = divide_up(rows, TILE_ROWS), quantized and rows > TILE_ROWS
         floats = scratch(BLOCK_INPUTS * PANEL if unpacks else 0)
         most = BLOCK_INPUTS if unpacks else inputs if tiles == 1 else BLOCK_INPUTS * min(BLOCK_ROWS // rows, 2)
         length = divide_up(divide_up(inputs, divide_up(inputs, most)), CUT) * CUT
@@ -201,11 +212,8 @@ def product(stored_as: str) -> Any:
                     upcoming = own + FETCH_AHEAD
                 elif panel + 1 == end_panel and end < inputs:
                     upcoming = weights + (first_panel * panel_bytes + end * input_bytes)
-                if quantized:
-                    for line in range(panel_groups // LINE_BYTES if part == 0 else 0):
-                        prefetch(groups + ((panel + 1) * panel_groups + line * LINE_BYTES))
-                    if unpacks:
-                        unpack(floats, source)
+                if quantized and unpacks:
+                    unpack(floats, source)
                 row = top
                 for tile in range(tiles):
                     height = rows // tiles + (tile < rows % tiles)
@@ -217,9 +225,9 @@ def product(stored_as: str) -> Any:
                             prefetch(sums + ((height + below) * outputs + line * (LINE_BYTES // 4)))
                     if quantized and unpacks:
                         unpacked = pointer_to(uint8, floats), groups, group_size, start, end
-                        multiply_floats(height, (*operands, unpacked, upcoming, share))
+                        multiply_floats(height, (operands, unpacked, upcoming, share))
                     else:
-                        multiply(height, (*operands, source, upcoming, share * step))
+                        multiply(height, (operands, source, upcoming, share * step))
                     row, upcoming = row + height, upcoming + share * (end - start)
 
     return kernel

@@ -10,9 +10,9 @@ A softmax's state is `width` weighted sums, then the highest score and the total
 import math
 from typing import Any
 
-from numba import float32, int8
+from numba import float32, int8, int64, uint8
 
-from vl_kernels.cpu.host import LANES, PANEL, SPAN, TILE_ROWS
+from vl_kernels.cpu.host import LANES, PANEL, SPAN, TILE_ROWS, VECTORS
 from vl_kernels.cpu.jit.compiler import inline
 from vl_kernels.cpu.jit.functions import LOG2_E, divide_up, power_of_two
 from vl_kernels.cpu.jit.tiles import add_outer, for_any_rows, store_tile, transpose
@@ -22,6 +22,7 @@ from vl_kernels.cpu.jit.vectors import (
     Floats,
     Ints,
     Longs,
+    address_of,
     convert,
     fma,
     keep_first,
@@ -38,18 +39,37 @@ from vl_kernels.cpu.jit.vectors import (
     sum_of,
 )
 
+BLOCKS = SPAN // LANES  # of keys that lie together in a page
+FETCH_AHEAD = 2  # blocks
 JOB_FIELDS = 7  # a run's first token, its tokens, its sequence, its first token's length; spans from, to; states
 
 
 @inline
-def _multiply_tile(sums: Any, arguments: Any) -> None:
-    out, out_stride, factors, stride, terms, count = arguments
-    for index in range(count):
-        sums = add_outer(sums, factors + index, stride, load(terms + index * PANEL, PANEL))
+def _score_tile(sums: Any, arguments: Any) -> None:
+    """Some queries times a panel of transposed keys. With each dimension it fetches `step` bytes of upcoming keys."""
+    (scores, queries, width, keys, head_dim), (upcoming, fetched, step) = arguments
+    for at in range(head_dim):
+        for block in range(VECTORS):
+            prefetch(pointer_to(uint8, upcoming[block] + fetched + at * step))
+        sums = add_outer(sums, queries + at, width, load(keys + at * PANEL, PANEL))
+    store_tile(scores, SPAN, sums)
+
+
+@inline
+def _value_tile(sums: Any, arguments: Any) -> None:
+    """Some rows of weights times a panel of the values' dimensions. With each key it fetches upcoming values."""
+    (out, out_stride, weights, count, blocks, at, width), (upcoming, fetched, step, row_bytes) = arguments
+    for block in range(divide_up(count, LANES)):
+        values, ahead = pointer_to(float32, blocks[block]) + at, pointer_to(uint8, upcoming[block] + fetched)
+        for key in range(block * LANES, min((block + 1) * LANES, count)):
+            for part in range(VECTORS):
+                prefetch(ahead + part * step)
+            sums = add_outer(sums, weights + key, SPAN, load(values, PANEL))
+            values, ahead = values + width, ahead + row_bytes
     store_tile(out, out_stride, sums)
 
 
-_multiply = for_any_rows(_multiply_tile)
+_score, _weigh_values = for_any_rows(_score_tile), for_any_rows(_value_tile)
 
 
 @inline
@@ -92,18 +112,23 @@ def _finish(out: Floats, state: Floats, width: int, head_dim: int) -> None:
 
 
 @inline
-def _read_floats(cache: Bytes, scales: Floats, slot: int, at: int, head_dim: int) -> Any:
-    return load_first(pointer_to(float32, cache) + (slot * head_dim + at), head_dim - at, LANES)
+def _copy_floats(out: Floats, width: int, cache: Bytes, scales: Floats, slot: int, count: int, head_dim: int) -> None:
+    for row in range(count):
+        for at in range(0, width, LANES):
+            source = pointer_to(float32, cache) + ((slot + row) * head_dim + at)
+            store(out + (row * width + at), load_first(source, head_dim - at, LANES))
 
 
 @inline
-def _read_int8(cache: Bytes, scales: Floats, slot: int, at: int, head_dim: int) -> Any:
-    codes = load_first(pointer_to(int8, cache) + (slot * head_dim + at), head_dim - at, LANES)
-    return convert(float32, codes) * scales[slot]
+def _copy_int8(out: Floats, width: int, cache: Bytes, scales: Floats, slot: int, count: int, head_dim: int) -> None:
+    for row in range(count):
+        for at in range(0, width, LANES):
+            codes = load_first(pointer_to(int8, cache) + ((slot + row) * head_dim + at), head_dim - at, LANES)
+            store(out + (row * width + at), convert(float32, codes) * scales[slot + row])
 
 
 def attention(stored_as: str) -> Any:
-    read, itemsize = {"float32": (_read_floats, 4), "int8": (_read_int8, 1)}[stored_as]
+    copy, itemsize = {"float32": (_copy_floats, 4), "int8": (_copy_int8, 1)}[stored_as]
 
     def kernel(
         task: int,
@@ -132,8 +157,12 @@ def attention(stored_as: str) -> Any:
         rows, state_size, longest = tokens * group, width + LANES, first_length + tokens - 1
         queries, states, latest = scratch(rows * width), scratch(rows * state_size), scratch(TILE_ROWS * state_size)
         keys = scratch(SPAN * width)  # [SPAN / PANEL, width, PANEL]
-        values = scratch(SPAN * width)  # [width / PANEL, SPAN, PANEL]
-        scores, square = scratch(TILE_ROWS * SPAN), scratch(LANES * width)
+        scores, in_place = scratch(TILE_ROWS * SPAN), itemsize == 4 and head_dim == width
+        copied_keys, copied_values = scratch(LANES * width), scratch(0 if in_place else SPAN * width)
+        # Each block's first slot; where its values are read; and the addresses of the keys and values of this span's
+        # blocks and of the next span's, in the order of their use.
+        slots = pointer_to(int64, scratch(12 * BLOCKS))
+        values, stream, row_bytes = slots + BLOCKS, slots + 2 * BLOCKS, head_dim * itemsize
 
         scale = float32(LOG2_E / math.sqrt(head_dim))
         for row in range(rows):
@@ -142,38 +171,59 @@ def attention(stored_as: str) -> Any:
                 store(queries + (row * width + at), load_first(source + at, head_dim - at, LANES) * scale)
 
         for span in range(job[4], job[5]):
-            start = span * SPAN
+            start, ahead = span * SPAN, SPAN if span + 1 < job[5] else 0
             count = min(SPAN, longest - start)
-            for first in range(0, divide_up(count, PANEL) * PANEL, LANES):
-                position, later = min(start + first, longest - 1), min(start + first + 2 * page_size, longest - 1)
+            blocks = divide_up(count, LANES)
+            for block in range(blocks):
+                position, later = start + block * LANES, min(start + ahead + block * LANES, longest - 1)
                 slot = (kv_head * pages + own_pages[position // page_size]) * page_size + position % page_size
-                ahead = (kv_head * pages + own_pages[later // page_size]) * page_size + later % page_size
-                for key in range(LANES):
-                    for at in range(0, head_dim * itemsize, LINE_BYTES):
-                        prefetch(k_cache + ((ahead + key) * head_dim * itemsize + at))
-                        prefetch(v_cache + ((ahead + key) * head_dim * itemsize + at))
-                    for at in range(0, width, LANES):
-                        key_part = value_part = splat(0, LANES)
-                        if first + key < count and at < head_dim:
-                            key_part = read(k_cache, k_scales, slot + key, at, head_dim)
-                            value_part = read(v_cache, v_scales, slot + key, at, head_dim)
-                        store(square + (key * width + at), key_part)
-                        store(values + ((at // PANEL * SPAN + first + key) * PANEL + at % PANEL), value_part)
+                later = (kv_head * pages + own_pages[later // page_size]) * page_size + later % page_size
+                slots[block] = slot
+                for index in range(4):
+                    first = (v_cache if index % 2 else k_cache) + (slot if index < 2 else later) * row_bytes
+                    stream[index * blocks + block] = address_of(first)
+                    prefetch(first)  # which starts the walk of the page table
+
+            # The slots past `count` may hold anything. Their scores are masked, and their values are not read.
+            for block in range(blocks):
+                own_keys, values[block] = pointer_to(float32, stream[block]), stream[blocks + block]
+                if not in_place:
+                    own_keys, own_values = copied_keys, copied_values + block * LANES * width
+                    copy(own_keys, width, k_cache, k_scales, slots[block], LANES, head_dim)
+                    copy(own_values, width, v_cache, v_scales, slots[block], LANES, head_dim)
+                    values[block] = address_of(own_values)
+                target = keys + (block // VECTORS * width * PANEL + block % VECTORS * LANES)
                 for at in range(0, head_dim, LANES):
-                    transpose(keys + ((first // PANEL * width + at) * PANEL + first % PANEL), PANEL, square + at, width)
+                    for line in range(0, LANES * LANES * itemsize, LINE_BYTES):
+                        prefetch(pointer_to(uint8, stream[block + FETCH_AHEAD] + at * LANES * itemsize + line))
+                    transpose(target + at * PANEL, PANEL, own_keys + at, width)
+            for block in range(blocks, divide_up(count, PANEL) * VECTORS):
+                for at in range(head_dim):  # what was on the stack could be subnormal, and slow
+                    store(keys + ((block // VECTORS * width + at) * PANEL + block % VECTORS * LANES), splat(0, LANES))
 
             top = max(start + 1 - first_length, 0) * group  # the first row that sees this span
             tiles = divide_up(rows - top, TILE_ROWS)
+            # Several tiles share fetching the next span. One is too quick: the processor would drop most of that.
+            key_step = value_step = divide_up(LANES * itemsize, tiles) if ahead and tiles > 1 else 0
+            next_values = stream + 3 * blocks
+            if not key_step:
+                next_values, value_step = stream + (blocks + FETCH_AHEAD), LANES * itemsize
             for tile in range(tiles):
                 height = divide_up(rows - top, tiles - tile)
                 seen = min(count, first_length + (top + height - 1) // group - start)
                 for at in range(0, seen, PANEL):
-                    _multiply(height, (scores + at, SPAN, queries + top * width, width, keys + at * width, head_dim))
+                    operands = scores + at, queries + top * width, width, keys + at * width, head_dim
+                    next_keys = stream + (2 * blocks + at // LANES)
+                    _score(height, (operands, (next_keys, tile * head_dim * key_step, key_step)))
                 for row in range(height):
                     own = min(seen, first_length + (top + row) // group - start)
                     _softmax(scores + row * SPAN, own, seen, latest + (row * state_size + width))
                 for at in range(0, head_dim, PANEL):
-                    _multiply(height, (latest + at, state_size, scores, SPAN, values + at * SPAN, seen))
+                    weighted = latest + at, state_size, scores, seen, values, at, width
+                    _weigh_values(
+                        height,
+                        (weighted, (next_values, at * itemsize + tile * VECTORS * key_step, value_step, row_bytes)),
+                    )
                 for row in range(top, top + height):
                     state = states + row * state_size
                     if place >= 0:

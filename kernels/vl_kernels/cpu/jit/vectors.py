@@ -130,11 +130,19 @@ def _offset(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 @primitive
-def pointer_to(typing: Any, dtype: Any, pointer: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.bitcast(arguments[1], context.get_value_type(signature.return_type))
+def pointer_to(typing: Any, dtype: Any, place: Any) -> Any:
+    """From another pointer, or from an address."""
 
-    return types.CPointer(dtype.instance_type)(dtype, pointer), emit
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        cast = builder.inttoptr if isinstance(place, types.Integer) else builder.bitcast
+        return cast(arguments[1], context.get_value_type(signature.return_type))
+
+    return types.CPointer(dtype.instance_type)(dtype, place), emit
+
+
+@primitive
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, _, values: builder.ptrtoint(values[0], ir.IntType(64))
 
 
 @primitive

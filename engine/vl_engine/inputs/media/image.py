@@ -22,7 +22,7 @@ from vl_engine.inputs.media.colour import ColourCode, is_srgb
 from vl_engine.inputs.media.depth import has_deep_colour
 from vl_engine.inputs.media.options import CONTRASTING, Colour, Size
 from vl_engine.inputs.media.pixels import check_size, encoder_frames, upright_rgb, upright_size
-from vl_engine.inputs.media.repair import ended_jpegs, repaired
+from vl_engine.inputs.media.repair import count_gif_frames, ended_jpegs, repaired
 from vl_engine.protocol.request import Resize
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ first_use = threading.Lock()
 _PNG_BIT_DEPTH_OFFSET = 24  # in the IHDR chunk, which comes first
 # A PNG's cICP chunk, and the colr box of an AVIF. Pillow reads neither.
 _COLOUR_CODE = re.compile(rb"\0\0\0\x04cICP(.)(.)|\0\0\0\x13colrnclx\0(.)\0(.)", re.DOTALL)
+_COLOUR_CODE_WITHIN = 2**18  # bytes; the search holds the GIL
 HEADER_READS, DECODING_READS = 50_000, 2_000_000  # a photo takes dozens of the first, and thousands of the second
 
 
@@ -213,12 +214,11 @@ def animation_frames(data: bytes, count: int, param: str) -> Iterator[Image.Imag
 
 def _count_frames(image: PillowFile, data: bytes, param: str) -> int:
     """The further pictures of a JPEG or a HEIC file are depth maps, bursts and the like, which viewers do not show."""
-    if image.format not in ("GIF", "PNG", "WEBP", "AVIF"):
-        return 1
+    if image.format in ("PNG", "WEBP", "AVIF"):
+        return image.n_frames - _first_frame(image)  # type: ignore[attr-defined]
     try:
-        counted = _open(data, DECODING_READS) if image.format == "GIF" else image  # it is walked to its end
-        return counted.n_frames - _first_frame(image)  # type: ignore[attr-defined]
-    except Exception:
+        return count_gif_frames(data) if image.format == "GIF" else 1
+    except ValueError:
         raise damaged(param) from None
 
 
@@ -271,7 +271,7 @@ def _open(data: bytes, reads: int) -> PillowFile:
     image = Image.open(_ReadLimitedFile(data, reads), formats=formats)
     if image.format in ("PNG", "AVIF"):
         header_end = data.find(b"IDAT" if image.format == "PNG" else b"mdat")
-        if found := _COLOUR_CODE.search(data, 0, header_end):
+        if found := _COLOUR_CODE.search(data, 0, min(header_end, _COLOUR_CODE_WITHIN)):
             image.info["colour_code"] = ColourCode(*b"".join(filter(None, found.groups())))
     return image
 

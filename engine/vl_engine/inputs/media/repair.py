@@ -1,5 +1,6 @@
 """Mends image files that viewers show and Pillow refuses, as long as every pixel is there."""
 
+import contextlib
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ _JPEG_MARKER = re.compile(rb"\xff[^\x00\xff\xd0-\xd8]")
 _JPEG_END = b"\xff\xd9"
 _RESTARTS = [bytes((0xFF, code)) for code in range(0xD0, 0xD8)]  # they come in turn
 _MAX_SEGMENTS = 10_000
+_LEAST_GIF_PIECE = 32  # bytes, on average in a large file; they are walked in Python, and encoders write 255
 
 
 def repaired(data: bytes) -> bytes:
@@ -145,21 +147,42 @@ def _padded_bmp(bmp: bytes) -> bytes:
 
 def ends_after_a_frame(gif: bytes) -> bool:
     """Whether a GIF's last packet, which is a frame and all that follows it, stops where a frame or the file may."""
-    position, whole = 0, False
+    whole = False
     try:
-        if gif.startswith(b"GIF8"):
-            position = 13 + _palette_bytes(gif[10])
-        while position < len(gif) and gif[position] in b"!,":
-            if gif[position] == ord(","):
-                position, whole = position + 11 + _palette_bytes(gif[position + 9]), True
-            else:  # a graphic control extension announces another frame
-                position, whole = position + 2, whole and gif[position + 1] != 0xF9
-            while gif[position]:
-                position += gif[position] + 1
-            position += 1
-    except IndexError:
+        for block in _gif_blocks(gif):
+            if block[0] not in b"!,":
+                return whole or block[0] == ord(";")
+            whole = block[0] == ord(",") or (whole and block != b"!\xf9")  # that extension announces another frame
+    except (IndexError, ValueError):
         return False
-    return whole or gif[position : position + 1] == b";"
+    return whole
+
+
+def count_gif_frames(gif: bytes) -> int:
+    """One that is cut short counts too. Raises ValueError for a file of needlessly many pieces."""
+    count = 0
+    with contextlib.suppress(IndexError):
+        for block in _gif_blocks(gif):
+            count += block[0] == ord(",")
+    return count
+
+
+def _gif_blocks(gif: bytes) -> Iterator[bytes]:
+    """The first two bytes of each frame, extension or stray byte, up to the trailer. Raises IndexError inside one."""
+    position = 13 + _palette_bytes(gif[10]) if gif.startswith(b"GIF8") else 0
+    in_block = False
+    for _ in range(_MAX_CHUNKS + len(gif) // _LEAST_GIF_PIECE):
+        if in_block:
+            in_block, position = gif[position] > 0, position + gif[position] + 1
+            continue
+        if not (block := gif[position : position + 2]):
+            return
+        yield block
+        if block[0] == ord(";"):
+            return
+        in_block = block[0] in b"!,"
+        position += 11 + _palette_bytes(gif[position + 9]) if block[0] == ord(",") else 1 + in_block
+    raise ValueError("too many pieces")
 
 
 def _palette_bytes(flags: int) -> int:

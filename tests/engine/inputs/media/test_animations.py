@@ -116,6 +116,12 @@ def test_a_truncated_animation_is_refused(format):
         media(image_part(data[:-30])).source.load()
 
 
+def test_a_gif_of_nothing_but_pieces_is_refused():
+    still = saved(Image.new("P", (56, 56)), "GIF")
+    with refused("damaged"):
+        media(image_part(still[:-1] + b"!\xfe" + b"\1a" * 200_000 + b"\0;"))
+
+
 def test_a_raw_prompt_is_told_where_an_animation_belongs():
     using = builder()
     prompt = using.read_prompt("<|image_pad|>", multi_modal_data={"image": animation("GIF")})

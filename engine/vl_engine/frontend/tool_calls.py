@@ -11,9 +11,9 @@ from vl_engine.frontend.json_repair import JsonRepairer, repair_json
 from vl_engine.inputs.prompts.conversation import ToolSet
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.)*+")\s*,\s*"arguments"\s*:\s*(?=\{)')
+_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.){0,256}+")\s*,\s*"arguments"\s*:\s*(?=\{)')
 _BEFORE_OBJECT = re.compile(r"\s*+(?:\[\s*+|```(?:json)?\s*+)?(?=\{)")  # a list of calls, or a code fence
-_TAG = re.compile(f"{_CLOSE}|(?={_OPEN})")  # it ends a block
+_TAG = re.compile("</?tool_call>")  # either ends a block
 _CALL_END = "}],` \t\r\n"  # the characters that may lie between a call's arguments and that
 
 
@@ -82,8 +82,8 @@ class ToolCallParser:
             self._repairer, self._object, self._read, self._state = JsonRepairer(), [], 0, self._in_object
             return True
         if tag := _TAG.search(self._text):
-            self._content(self._opening + self._text[: tag.end()])
-            self._text, self._state = self._text[tag.end() :], self._in_content
+            self._content(self._opening + self._text[: _block_end(tag)])
+            self._text, self._state = self._text[_block_end(tag) :], self._in_content
         return bool(tag)
 
     def _in_object(self) -> bool:
@@ -123,7 +123,7 @@ class ToolCallParser:
         if (words := self._after_end_of_call()).startswith("{"):
             self._opening, self._text, self._state = "", words, self._in_block
         elif tag := _TAG.search(self._text):
-            self._text, self._state = self._text[tag.end() :], self._in_content
+            self._text, self._state = self._text[_block_end(tag) :], self._in_content
         return self._state != self._in_tail
 
     def _after_end_of_call(self) -> str:
@@ -166,6 +166,10 @@ def merge_deltas(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
     """Joins consecutive deltas, leaving one for each call."""
     calls = (list(run) for _, run in groupby(deltas, key=lambda delta: delta.index))
     return [ToolCallDelta(run[0].index, run[0].name, "".join(delta.arguments for delta in run)) for run in calls]
+
+
+def _block_end(tag: re.Match[str]) -> int:
+    return tag.end() if tag[0] == _CLOSE else tag.start()
 
 
 def _parsed(text: str) -> Any:

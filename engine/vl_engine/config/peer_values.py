@@ -48,7 +48,7 @@ def _generation_folder(value: Any) -> dict[str, Any]:
         raw = json_object(json.loads((Path(text(value)).expanduser() / "generation_config.json").read_bytes()))
     except (OSError, ValueError):
         raise ValueError("must be auto, neutral, or a folder with a valid generation_config.json") from None
-    defaults = {name: raw[name] for name in (*NEUTRAL, "max_new_tokens") if name in raw}
+    defaults = {name: raw[name] for name in (*NEUTRAL, "max_new_tokens", "eos_token_id") if raw.get(name) is not None}
     greedy = {"temperature": 0} if raw.get("do_sample") is False else {}
     return {"generation_config": "neutral", "override_generation_config": defaults | greedy}
 

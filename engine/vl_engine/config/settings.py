@@ -31,6 +31,10 @@ _QUANTIZATION_SYNONYMS = {
 }
 
 
+def _token_ids(value: Any) -> list[int]:
+    return list(map(integer(0), value if isinstance(value, list | tuple) else [value]))
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(LoraSettings, InputSettings):
     model: str = setting(MISSING, text, "A hub id, a folder, `s3://bucket/folder`, or `demo`.")
@@ -76,8 +80,9 @@ class EngineSettings(LoraSettings, InputSettings):
     )
     override_generation_config: dict[str, Any] = setting(
         {},
-        table(**{name: sampling_default(name) for name in NEUTRAL}, max_new_tokens=integer()),
-        "Sampling defaults that replace the checkpoint's, such as `temperature`. `max_new_tokens` caps every answer.",
+        table(**{name: sampling_default(name) for name in NEUTRAL}, max_new_tokens=integer(), eos_token_id=_token_ids),
+        "Sampling defaults that replace the checkpoint's, such as `temperature`. `max_new_tokens` caps every answer, "
+        "and `eos_token_id` replaces its list of end tokens.",
     )
     repetition_detection: dict[str, int] | None = setting(
         None,

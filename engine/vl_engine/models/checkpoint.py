@@ -21,8 +21,9 @@ from vl_engine.models.safetensors_header import tensor_ends
 from vl_engine.sampling_params import NEUTRAL
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
+RECIPE_FILE = "recipe.yaml"  # in which llm-compressor lists what it did
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt")
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", RECIPE_FILE)
 _PROCESSOR_FILES = ("processor_config.json", "tokenizer_config.json", "chat_template.json")  # the ends of their names
 _RETRY_S = 60.0
 
@@ -30,6 +31,28 @@ _RETRY_S = 60.0
 def is_remote(model: str) -> bool:
     """Whether `model` names a checkpoint on the hub or in S3, and not a path."""
     return not (model == "demo" or model.startswith((".", "/", "~")) or Path(model).exists())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The content of one of a checkpoint's files, or an empty mapping if it has no such file."""
+    try:
+        return json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise StartupError(f"The checkpoint's {path.name} is not valid JSON: {error}") from None
+
+
+def added_tokens(folder: Path) -> dict[str, int]:
+    """The ids of the tokens that a tokenizer adds to its vocabulary. Its large file is read only if need be."""
+    if listed := read_json(folder / "tokenizer_config.json").get("added_tokens_decoder"):
+        return {token["content"]: int(token_id) for token_id, token in listed.items()}
+    return {token["content"]: token["id"] for token in read_json(folder / "tokenizer.json").get("added_tokens", ())}
+
+
+def processor_configs(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the image processor and of the video processor. Either may be empty."""
+    parts = read_json(folder / "processor_config.json")
+    image = parts.get("image_processor") or read_json(folder / "preprocessor_config.json")
+    return image, parts.get("video_processor") or read_json(folder / "video_preprocessor_config.json")
 
 
 class Checkpoint:
@@ -48,6 +71,7 @@ class Checkpoint:
         overrides: Mapping[str, Any] | None = None,
     ) -> None:
         self.overrides = overrides or {}
+        self._generation_overrides: Mapping[str, Any] = {}
         self._remote: HubFiles | S3Files | None = None
         self.revision = revision  # opens these very files again, whatever has been published since
         if is_remote(model):
@@ -82,15 +106,15 @@ class Checkpoint:
             overrides=settings.hf_overrides,
         )
         checkpoint.config = as_served(checkpoint.config, settings)
+        checkpoint._generation_overrides = settings.override_generation_config
+        if max(settings.override_generation_config.get("eos_token_id") or [0]) >= checkpoint.config.vocab_size:
+            raise StartupError(
+                f"Each eos_token_id must be below {checkpoint.config.vocab_size}, the vocabulary's size."
+            )
         return checkpoint
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """The content of one of the checkpoint's files, or an empty mapping if it has no such file."""
-        path = (self.processor_folder if name.endswith(_PROCESSOR_FILES) else self.folder) / name
-        try:
-            return json.loads(path.read_bytes()) if path.is_file() else {}
-        except ValueError as error:
-            raise StartupError(f"The checkpoint's {name} is not valid JSON: {error}") from None
+        return read_json((self.processor_folder if name.endswith(_PROCESSOR_FILES) else self.folder) / name)
 
     def weight_files(self) -> list[Path]:
         for whole in _WEIGHT_FILES:
@@ -146,9 +170,7 @@ class Checkpoint:
     @cached_property
     def pixels(self) -> PixelConfig:
         """As in transformers, the image processor's config stands in for a video processor's that is missing."""
-        parts = self.read_json("processor_config.json")
-        image = parts.get("image_processor") or self.read_json("preprocessor_config.json")
-        video = parts.get("video_processor") or self.read_json("video_preprocessor_config.json")
+        image, video = processor_configs(self.processor_folder)
         return self.family.parse_pixel_config(image, video or image)
 
     def max_pixels(self, settings: InputSettings) -> int:
@@ -164,11 +186,15 @@ class Checkpoint:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        config = self.raw_config
-        for source in (self.read_json("generation_config.json"), config.get("text_config") or {}, config):
-            if (ids := source.get("eos_token_id")) is not None:
-                return frozenset(ids if isinstance(ids, list) else [ids])
-        return frozenset()
+        """Those that the generation config lists, and the tokens that end a turn, which fine-tunes often leave out."""
+        generation, config = self.read_json("generation_config.json"), self.raw_config
+        sources = (self._generation_overrides, generation, config.get("text_config") or {}, config)
+        listed = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
+        eos = self.read_json("tokenizer_config.json").get("eos_token")
+        names = {*self.family.end_of_turn, eos["content"] if isinstance(eos, dict) else eos}
+        turn_ends = [token_id for name, token_id in added_tokens(self.processor_folder).items() if name in names]
+        ids = frozenset([*(listed if isinstance(listed, list | tuple) else [listed]), *turn_ends])
+        return frozenset(token_id for token_id in ids if token_id < self.config.vocab_size)
 
     @cached_property
     def sampling_defaults(self) -> dict[str, Any]:

@@ -17,7 +17,6 @@ from testbed.standins.quantized import as_the_tool_dequantizes, quantized
 from testbed.stores import files_in
 from tests.engine.worker.two_ranks import two_ranks
 from vl_engine import LLM, LoRARequest, RequestError, StartupError
-from vl_engine.config.settings import EngineSettings
 from vl_engine.models.adapters.store import AdapterStore
 from vl_engine.models.checkpoint import Checkpoint
 
@@ -125,14 +124,6 @@ def test_an_adapter_comes_from_s3(trained, adapter_store, bucket):
     bucket.objects |= files_in(trained["decoder"].folder, "mine/")
     assert adapter_store.add("x", "s3://models/mine").digest == trained["decoder"].adapter.digest
     assert Checkpoint("s3://models/mine").adapter.fetch().joinpath("adapter_model.safetensors").is_file()
-
-
-def test_an_awq_base_is_warned_of(base_oracle, tmp_path, caplog):
-    adapted(base_oracle, tmp_path, target_modules=["q_proj"])
-    awq = {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}}
-    settings = EngineSettings(model=base_oracle.model.name_or_path, hf_overrides=awq, enable_lora=True)
-    AdapterStore(Checkpoint.from_settings(settings), settings, tmp_path).add("mine", str(tmp_path))
-    assert "'mine' does not name an AWQ base" in caplog.text
 
 
 def test_a_merger_in_a_side_file_is_not_skipped(trained, adapter_store, tmp_path):

@@ -1,10 +1,8 @@
 """Finds the chat template, and renders it in a sandbox with the settings that transformers gives Jinja."""
 
 import json
-import os
 from collections.abc import Mapping
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -17,6 +15,7 @@ from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.tools import inline_tools
 from vl_engine.inputs.prompts.unread import refuse_unread
+from vl_engine.models.chat_templates import given_template, stored_templates
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.tokenizer import Tokenizer, unshield
 
@@ -39,7 +38,7 @@ class ChatTemplate:
         environment.globals |= {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
         self._reserved = {"messages", "tools", "add_generation_prompt", "chat_template", *tokens, *environment.globals}
 
-        source = _read_override(override) if override else _find(checkpoint, config)
+        source = given_template(override) if override else next(iter(stored_templates(checkpoint.processor_folder)), "")
         try:
             self._template = environment.from_string(source) if source else None
             self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source or ""))
@@ -140,28 +139,3 @@ def _system_as_user(message: ChatMessage) -> ChatMessage:
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
-
-
-def _find(checkpoint: Checkpoint, tokenizer_config: Mapping[str, Any]) -> str | None:
-    """The processor's template comes before the tokenizer's, which in some checkpoints knows no images."""
-    if template := checkpoint.read_json("chat_template.json").get("chat_template"):
-        return template
-    if (path := checkpoint.processor_folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8-sig")
-    template = checkpoint.read_json("processor_config.json").get("chat_template")
-    template = template or tokenizer_config.get("chat_template")
-    if isinstance(template, list):
-        return {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template
-
-
-def _read_override(value: str) -> str:
-    if not os.path.isfile(path := os.path.expanduser(value)):
-        if "{{" not in value and "{%" not in value:
-            raise StartupError(f"chat_template is neither a file nor a Jinja template (got {value!r}).")
-        return value
-    try:
-        text = Path(path).read_text("utf-8-sig")
-        return json.loads(text)["chat_template"] if path.endswith(".json") else text
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise StartupError(f"chat_template must be UTF-8 Jinja, or JSON with a chat_template key: {error}") from None

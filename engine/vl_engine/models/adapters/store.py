@@ -1,7 +1,6 @@
 """Checks adapters and keeps a snapshot of each. torch is imported only when the first is added."""
 
 import dataclasses
-import logging
 import tempfile
 import threading
 from collections import Counter
@@ -11,15 +10,14 @@ from pathlib import Path
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
+from vl_engine.models.adapters.compatibility import PROCESSOR_FILES, check_base, check_processor
 from vl_engine.models.checkpoint import Checkpoint, is_remote
 from vl_engine.models.peft_format.config import CONFIG_FILE, SIDE_FILES, WEIGHT_FILES, AdapterConfig, AdapterError
 from vl_engine.models.remote.hub import HubFiles
 from vl_engine.models.remote.s3 import S3Files
 from vl_engine.protocol.adapter import Adapter
 
-logger = logging.getLogger(__name__)
-
-ALL_FILES = (CONFIG_FILE, *WEIGHT_FILES, *SIDE_FILES)
+ALL_FILES = (CONFIG_FILE, *WEIGHT_FILES, *SIDE_FILES, *PROCESSOR_FILES)
 _RETRY_S = 20.0
 _LEAST_RANK = 16  # which the kernels pad to anyway
 _SLOTS_IF_UNLISTED, _MOST_SLOTS = 4, 16
@@ -69,7 +67,8 @@ class AdapterStore:
         check_adapter(name, config.highest_rank, self._settings)
         folder, base = adapter_folder(source, self._settings), plain_model(self._checkpoint.config)
         config = AdapterConfig.read(folder)  # of the revision that the weights are of
-        self._warn_of_awq(name, config)
+        check_base(config, self._checkpoint, self._settings)
+        check_processor(folder, self._checkpoint, self._settings)
         snapshot = AdapterSnapshot.of(read_adapter(folder, config, self._checkpoint.family, base), base)
         check_adapter(name, snapshot.rank, self._settings)
         digest = snapshot.digest()
@@ -82,15 +81,6 @@ class AdapterStore:
         return Adapter(
             name, str(path), digest, snapshot.digest(base.vision.tensors()), snapshot.rank, path.stat().st_size
         )
-
-    def _warn_of_awq(self, name: str, config: AdapterConfig) -> None:
-        method = (self._checkpoint.raw_config.get("quantization_config") or {}).get("quant_method")
-        if str(method).lower() == "awq" and "awq" not in config.base.lower():
-            logger.warning(
-                "The adapter %r does not name an AWQ base. AWQ rescales the inputs of layers, so it will not answer "
-                "as it was trained. Serve it on a GPTQ, FP8 or unquantised base.",
-                name,
-            )
 
 
 def check_adapter(name: str, rank: int, settings: EngineSettings) -> None:

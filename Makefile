@@ -14,7 +14,7 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python -m vl_serve.demo
+	$(BIN)/python -m vl_serve.demo $(MODEL)
 
 # The tests on a shared Ray cluster run alone, because routing and autoscaling act on measured times.
 test: install

@@ -135,10 +135,14 @@ def test_only_the_engine_core_loads_torch(service):
     assert sum(loaded) == 1
 
 
-def test_the_demo_command_answers_exposes_one_port_hides_its_key_and_ends_on_sigint():
+def test_the_demo_command_answers_exposes_one_port_hides_its_key_and_ends_on_sigint(tmp_path):
+    no_hub = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     arguments = ("--host", "127.0.0.2", "--api-key", "open-sesame", "--data-parallel-size", "2")
-    with launched(*arguments, "--device", "cpu", command=(sys.executable, "-m", "vl_serve.demo")) as service:
+    with launched(
+        *arguments, "--device", "cpu", command=(sys.executable, "-m", "vl_serve.demo"), environment=no_hub
+    ) as service:
         service.wait_for(lambda: "Ctrl-C" in service.output())
+        assert "Serving the embedded model `demo` instead" in service.output()
         assert f"Answer:   {example(1, 'describe', (448, 448)).answer}\n" in service.output()
         assert {address for address in listening(service) if address[0] != "127.0.0.1"} == {
             ("127.0.0.2", httpx.URL(service.url).port)

@@ -1,6 +1,6 @@
 """Learns what work costs on this device from the steps that run."""
 
-from vl_engine.models.config import ModelConfig, as_held
+from vl_engine.models.config import ModelConfig
 from vl_engine.planning.floors import decode_seconds, encoder_flops, prefill_flops
 from vl_engine.planning.gpus import Gpu
 from vl_engine.protocol.stats import Rates
@@ -40,7 +40,7 @@ class RateEstimator:
         self._wait_s = self._first_wait_s = _WAIT_S if overlap else 0.0  # without overlap every step waits
         device, sample = _SOME_GPU if on_gpu else _SOME_CPU, config.vision.grid(1, config.vision.frame_size(32, 32))
         token_s = prefill_flops(config, sample.tokens) / sample.tokens / device.flops / ranks
-        step_s = _LAUNCH_S + decode_seconds(as_held(config, on_gpu), device, ranks)
+        step_s = _LAUNCH_S + decode_seconds(config, device, ranks)
         self.start_from(step_s, token_s, encoder_flops(config, sample) / sample.patches / device.flops)
 
     def start_from(self, step_s: float, prefill_token_s: float, patch_s: float) -> None:

@@ -29,21 +29,25 @@ class GatedMLP(Module):
 
 
 class MLP(Module):
-    """down(activation(up(x))), with biases. The activation returns a new tensor and makes no other."""
+    """down(activation(up(x))), with biases. The activation makes at most one new tensor."""
 
     def __init__(
         self,
         context: LayerContext,
         names: tuple[str, str],
         sizes: tuple[int, int, int],  # input, inner, output
-        activation: Callable[[Tensor], Tensor],
+        activation: Callable[[Tensor], Tensor] | None = None,  # None: GELU by tanh, which has a kernel
     ) -> None:
         inputs, inner, outputs = sizes
         shard = context.tp.share(inner)
         self.up_proj = ColumnParallelLinear(context, inputs, {names[0]: (inner, (shard,))}, bias=True)
         self.down_proj = RowParallelLinear(context, names[1], inner, outputs, shard, bias=True)
         self.peak_values = len(shard) + max(len(shard), outputs)  # alive at once for each row, besides the input
-        self._activation = activation
+        self._given_activation = activation
+
+    def load(self, context: LoadContext) -> None:
+        super().load(context)
+        self._activation = self._given_activation or context.kernels.gelu_tanh
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down_proj(self._activation(self.up_proj(x)))

@@ -166,11 +166,6 @@ def as_served(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
     return dataclasses.replace(config, quantization=quantization, int8_kv_cache=int8, adapters=adapters)
 
 
-def as_held(config: ModelConfig, on_gpu: bool) -> ModelConfig:
-    """For counting bytes: a CPU dequantises the weights as it loads them."""
-    return config if on_gpu else dataclasses.replace(config, quantization=None)
-
-
 def require(what: str, value: object, *supported: object) -> None:
     """Refuses a value of config.json that would give wrong answers."""
     if value not in supported:

@@ -8,7 +8,7 @@ import torch
 from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.parallel import TensorParallelRank
 from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.config import ModelConfig, as_held, as_served
+from vl_engine.models.config import ModelConfig, as_served
 from vl_engine.models.loader import VisionLanguageModel
 from vl_engine.planning.limits import GIB, DeviceMemory, decide_limits
 from vl_engine.planning.working_memory import working_bytes
@@ -63,7 +63,7 @@ def unloaded_model(config: ModelConfig, tp: TensorParallelRank) -> VisionLanguag
 
 
 def plan_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: DeviceMemory) -> MemoryPlan:
-    config = as_held(as_served(checkpoint.config, settings), memory.on_gpu)
+    config = as_served(checkpoint.config, settings)
     model, limits = unloaded_model(config, rank_of(settings)), decide_limits(checkpoint, settings, memory)
     dtype, ranks = getattr(torch, limits.dtype), settings.tensor_parallel_size
     weights, kv_token = model.nbytes(dtype), model.decoder.kv_cache_spec.token_bytes(dtype)

@@ -64,7 +64,7 @@ def test_the_72bs_231_groups_are_dealt_out_whole(seven, ranks, groups):
     assert [cut.start for cut in cuts] + [29568] == [0] + [cut.stop for cut in cuts]
 
 
-def test_the_floor_and_the_first_rates_follow_the_packed_bytes_on_a_gpu_only(seven):
+def test_the_floor_and_the_first_rates_follow_the_packed_bytes(seven):
     plain, awq, fp8 = (
         Checkpoint.from_settings(seven.but(**changes)).config
         for changes in ({}, {"hf_overrides": AWQ}, {"quantization": "fp8"})
@@ -72,13 +72,16 @@ def test_the_floor_and_the_first_rates_follow_the_packed_bytes_on_a_gpu_only(sev
     floors = [decode_seconds(config, Gpu(0, 3.0e12, 0), 1) for config in (plain, awq, fp8)]
     assert floors == pytest.approx([4.7e-3, 1.52e-3, 2.54e-3], rel=0.01)
     assert RateEstimator(awq, True, 1).rates.step_s < 0.5 * RateEstimator(plain, True, 1).rates.step_s
-    assert RateEstimator(awq, False, 1).rates == RateEstimator(plain, False, 1).rates
+    assert RateEstimator(awq, False, 1).rates.step_s < 0.5 * RateEstimator(plain, False, 1).rates.step_s
 
 
-def test_a_cpu_is_planned_for_dequantised_weights_and_a_gpu_for_bfloat16_activations(seven):
+def test_a_cpu_is_planned_for_packed_weights_and_a_gpu_for_bfloat16_activations(seven):
     cpu, awq = DeviceMemory(False, 2**36, 2**36), seven.but(hf_overrides=AWQ | {"torch_dtype": "float16"})
     checkpoint = Checkpoint.from_settings(awq)
-    assert plan_memory(checkpoint, awq, cpu) == plan_memory(Checkpoint.from_settings(seven), seven, cpu)
+    assert (
+        plan_memory(checkpoint, awq, cpu).weights
+        < 0.4 * plan_memory(Checkpoint.from_settings(seven), seven, cpu).weights
+    )
     assert (checkpoint.config.dtype, decide_limits(checkpoint, awq, L4).dtype) == ("float16", "bfloat16")
 
 

@@ -73,6 +73,4 @@ def _check_pixels(checkpoint: Checkpoint, settings: EngineSettings, image: dict,
         and base.clip
         and dataclasses.replace(own.clip, resize_rule=base.clip.resize_rule) != base.clip
     ):
-        raise AdapterError(
-            f"was trained with video limits of its own. {_ALONE}, or delete that config from its folder"
-        )
+        raise AdapterError(f"was trained with video limits of its own. {_ALONE}, or delete that config from its folder")

@@ -5,11 +5,9 @@ is then only a view.
 """
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vl_engine.layers.forward_batch import VisionBatch
@@ -109,5 +107,5 @@ def _block(context: LayerContext, index: int, config: VisionConfig) -> VisionBlo
     qkv = tuple(f"{name}.self_attn.{kind}_proj" for kind in "qkv")
     names = BlockNames(f"{name}.layer_norm1", qkv, f"{name}.self_attn.out_proj", f"{name}.layer_norm2")
     sizes = config.width, config.mlp_width, config.width
-    mlp = MLP(context, (f"{name}.mlp.fc1", f"{name}.mlp.fc2"), sizes, partial(F.gelu, approximate="tanh"))
+    mlp = MLP(context, (f"{name}.mlp.fc1", f"{name}.mlp.fc2"), sizes)
     return VisionBlock(context, index, config, names, mlp)

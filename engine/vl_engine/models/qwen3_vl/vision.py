@@ -1,7 +1,5 @@
 """The vision encoder: learned position embeddings, blocks without windows, and a merger for each DeepStack level."""
 
-from functools import partial
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -144,4 +142,4 @@ def _settle(batch: VisionBatch) -> Tensor:
 
 def _mlp(context: LayerContext, name: str, config: VisionConfig) -> MLP:
     names, sizes = (f"{name}.linear_fc1", f"{name}.linear_fc2"), (config.width, config.mlp_width, config.width)
-    return MLP(context, names, sizes, partial(F.gelu, approximate="tanh"))
+    return MLP(context, names, sizes)

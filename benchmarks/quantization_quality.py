@@ -16,7 +16,7 @@ from testbed.harness import Harness, greedy, user
 from testbed.standins import Oracle, cached, quantizers, smollm
 from testbed.standins.quantized import matrices, with_key_biases, with_modules
 from vl_engine.layers.attention import PagedAttention
-from vl_engine.layers.forward_batch import ForwardBatch
+from vl_engine.layers.forward_batch import ForwardBatch, MediaFeatures
 from vl_kernels import PagedBatch
 
 QUESTIONS = (
@@ -112,14 +112,16 @@ def calibration(base: Path, folder: Path) -> dict[str, torch.Tensor]:
     return torch.load(kept, mmap=True)
 
 
-def logprobs(harness: Harness, texts: list[tuple[list[int], int]]) -> torch.Tensor:
+def logprobs(harness: Harness, texts: list[tuple[list[int], int]], media: MediaFeatures | None = None) -> torch.Tensor:
     """At the last positions of each text, over the whole vocabulary. Attention reads through the KV cache."""
     model, cache, rows = harness.model.decoder, harness.worker.model_runner.kv_cache, []
     for token_ids, wanted in texts:
         count, table = len(token_ids), torch.arange(cache.pages, dtype=torch.int32)[None]
         attention = PagedBatch(table, torch.tensor([count]), torch.tensor([0, count]), 0, count)
         places = torch.arange(count)
-        hidden = model(ForwardBatch(torch.tensor(token_ids), places[:, None].repeat(1, 3), places, cache, attention))
+        hidden = model(
+            ForwardBatch(torch.tensor(token_ids), places[:, None].repeat(1, 3), places, cache, attention, media)
+        )
         rows.append(model.lm_head(hidden[-wanted:]).log_softmax(1))
     return torch.cat(rows)
 

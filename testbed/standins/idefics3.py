@@ -24,6 +24,15 @@ _TEMPLATE = (
 )
 
 
+def downloaded(model):
+    """The folder of a published checkpoint. Raises OSError if it is not cached and the hub is away."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+
+    if weights := try_to_load_from_cache(model, "model.safetensors"):
+        return Path(weights).parent
+    return Path(snapshot_download(model, allow_patterns=["*.json", "*.jinja", "merges.txt", "model.safetensors"]))
+
+
 def tiny_idefics3(folder, *, tied=False, tile=64):
     """A tile is 8x8 patches and 2x2 tokens, and a picture's long side is four tiles."""
     import torch

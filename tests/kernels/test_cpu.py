@@ -79,6 +79,16 @@ def test_packed_weights_take_the_planned_bytes_and_one_more_for_each_group(weigh
     assert packed.weights.nbytes + packed.groups.nbytes == planned + 128 * weight_format.groups(1024)
 
 
+def test_a_large_results_memory_is_used_again_only_when_no_view_of_it_is_left():
+    layer, x = KERNELS.prepare_linear(torch.ones(1024, 1), None), torch.ones(1024, 1)
+    view = layer(x)[5:]
+    place = view.untyped_storage().data_ptr()
+    others = [layer(2 * x) for _ in range(5)]
+    assert (view == 1).all()
+    del view
+    assert layer(x).data_ptr() == place and all((each == 2).all() for each in others)
+
+
 def test_the_activations_are_as_exact_as_float32_over_their_range_and_keep_a_nan():
     gate = torch.linspace(-80, 80, 100_001)[None]
     result = KERNELS.swiglu(torch.cat([gate, torch.ones_like(gate)], dim=1))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vl_kernels.cpu.host import BLOCK_ROWS, PANEL
+from vl_kernels.cpu.huge_pages import for_result
 from vl_kernels.cpu.library import address, kernel
 from vl_kernels.cpu.packing import PackedMatrix, pack_dense, pack_quantized
 from vl_kernels.linear import Linear
@@ -40,7 +41,7 @@ def _product(matrix: PackedMatrix, outputs: int, inputs: int, bias: Tensor | Non
     def product(x: Tensor, _held: object = tensors) -> Tensor:
         rows, given = x.shape
         assert given == inputs
-        x, y = F.pad(x, (0, more_inputs)) if more_inputs else x.contiguous(), x.new_empty(rows, width)
+        x, y = F.pad(x, (0, more_inputs)) if more_inputs else x.contiguous(), for_result(x, rows, width)
         blocks, columns = _grid(rows, inputs, panels, torch.get_num_threads())
         launch(blocks * columns, y.data_ptr(), address(x), rows, blocks, columns, *constants)
         return y if width == outputs else y[:, :outputs].contiguous()

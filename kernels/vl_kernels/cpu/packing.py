@@ -29,7 +29,7 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
     panels = _panels(F.pad(weight, (0, 0, 0, -outputs % PANEL)) if outputs % PANEL else weight)
     if dtype == torch.bfloat16:  # outputs j and j + PANEL / 2 are the halves of a word, which a shift and a mask widen
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3)
-    weights = huge_pages.empty(panels.shape, dtype).copy_(panels)
+    weights = huge_pages.for_weights(panels.shape, dtype).copy_(panels)
     return PackedMatrix(str(dtype).removeprefix("torch."), inputs, inputs, weights, torch.empty(0, dtype=torch.uint8))
 
 
@@ -42,7 +42,7 @@ def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:
         codes = pack_nibbles(*nibbles)
     scales = _panels(matrix.scales).clone(memory_format=torch.contiguous_format).view(torch.uint8)
     groups = torch.cat([scales, _panels(matrix.zeros)], dim=2)
-    codes, groups = (huge_pages.empty(each.shape, torch.uint8).copy_(each) for each in (codes, groups))
+    codes, groups = (huge_pages.for_weights(each.shape, torch.uint8).copy_(each) for each in (codes, groups))
     return PackedMatrix(kind, inputs, matrix.format.group_size or inputs, codes, groups)
 
 

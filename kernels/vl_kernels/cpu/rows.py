@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from vl_kernels.batch import QKNorm
+from vl_kernels.cpu.huge_pages import for_result
 from vl_kernels.cpu.library import address, float_bits, kernel
 
 TASK_FLOATS = 2**14  # fewer are not worth a thread
@@ -22,7 +23,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 
 def swiglu(gate_up: Tensor) -> Tensor:
     gate_up, (tokens, both) = gate_up.contiguous(), gate_up.shape
-    out = gate_up.new_empty(tokens, both // 2)
+    out = for_result(gate_up, tokens, both // 2)
     kernel("rows:swiglu")(*_grid(tokens, both), both // 2, out.data_ptr(), address(gate_up))
     return out
 
@@ -54,7 +55,8 @@ def vision_rope(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def _normalise(x: Tensor, adds: bool, total: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out, (tokens, width) = torch.empty_like(x), x.shape
+    tokens, width = x.shape
+    out = for_result(x, tokens, width)
     tensors = out.data_ptr(), address(x), adds, address(total), address(weight)
     kernel("rows:rms_norm")(*_grid(tokens, width), width, *tensors, float_bits(eps))
     return out

@@ -127,6 +127,37 @@ def _copy_int8(out: Floats, width: int, cache: Bytes, scales: Floats, slot: int,
             store(out + (row * width + at), convert(float32, codes) * scales[slot + row])
 
 
+@inline
+def _locate(slots: Longs, stream: Longs, span: Any, pages: Any, caches: Any) -> None:
+    """Lists the blocks' slots. `stream` gets addresses: of the keys, the values, and both in the next span."""
+    (start, blocks, ahead, longest), (table, origin, page_size), (k_cache, v_cache, row_bytes) = span, pages, caches
+    for block in range(blocks):
+        position, later = start + block * LANES, min(start + ahead + block * LANES, longest - 1)
+        slots[block] = slot = (origin + table[position // page_size]) * page_size + position % page_size
+        later_slot = (origin + table[later // page_size]) * page_size + later % page_size
+        for index in range(4):
+            first = (v_cache if index % 2 else k_cache) + (slot if index < 2 else later_slot) * row_bytes
+            stream[index * blocks + block] = address_of(first)
+            prefetch(first)  # so that the processor begins to translate the address
+
+
+@inline
+def _transpose_block(keys: Floats, block: int, source: Floats, head_dim: int, width: int, fetch: Any) -> None:
+    (upcoming, itemsize), target = fetch, keys + (block // VECTORS * width * PANEL + block % VECTORS * LANES)
+    for at in range(0, head_dim, LANES):
+        for line in range(0, LANES * LANES * itemsize, LINE_BYTES):
+            prefetch(pointer_to(uint8, upcoming + at * LANES * itemsize + line))
+        transpose(target + at * PANEL, PANEL, source + at, width)
+
+
+@inline
+def _clear_last_panel(keys: Floats, blocks: int, head_dim: int, width: int) -> None:
+    """What was on the stack could be subnormal, and slow to multiply."""
+    for block in range(blocks, divide_up(blocks, VECTORS) * VECTORS):
+        for at in range(head_dim):
+            store(keys + ((block // VECTORS * width + at) * PANEL + block % VECTORS * LANES), splat(0, LANES))
+
+
 def attention(stored_as: str) -> Any:
     copy, itemsize = {"float32": (_copy_floats, 4), "int8": (_copy_int8, 1)}[stored_as]
 
@@ -152,17 +183,18 @@ def attention(stored_as: str) -> Any:
     ) -> None:
         """One KV head of a job: some spans of a run. A job with a place in `partial_states` leaves the merging."""
         kv_head, job = task // job_count, jobs + task % job_count * JOB_FIELDS
-        first_token, tokens, own_pages, first_length = job[0], job[1], table + job[2] * table_stride, job[3]
-        group, width, place = heads // kv_heads, divide_up(head_dim, PANEL) * PANEL, job[6]
+        first_token, tokens, sequence, first_length = job[0], job[1], job[2], job[3]
+        first_span, end_span, place = job[4], job[5], job[6]
+        group, width, row_bytes = heads // kv_heads, divide_up(head_dim, PANEL) * PANEL, head_dim * itemsize
         rows, state_size, longest = tokens * group, width + LANES, first_length + tokens - 1
+        own_pages = table + sequence * table_stride, kv_head * pages, page_size
+        in_place = itemsize == 4 and head_dim == width  # or else each block is first copied, as padded floats
+
         queries, states, latest = scratch(rows * width), scratch(rows * state_size), scratch(TILE_ROWS * state_size)
-        keys = scratch(SPAN * width)  # [SPAN / PANEL, width, PANEL]
-        scores, in_place = scratch(TILE_ROWS * SPAN), itemsize == 4 and head_dim == width
+        keys, scores = scratch(SPAN * width), scratch(TILE_ROWS * SPAN)  # keys are [SPAN / PANEL, width, PANEL]
         copied_keys, copied_values = scratch(LANES * width), scratch(0 if in_place else SPAN * width)
-        # Each block's first slot; where its values are read; and the addresses of the keys and values of this span's
-        # blocks and of the next span's, in the order of their use.
-        slots = pointer_to(int64, scratch(12 * BLOCKS))
-        values, stream, row_bytes = slots + BLOCKS, slots + 2 * BLOCKS, head_dim * itemsize
+        slots = pointer_to(int64, scratch(2 * 6 * BLOCKS))
+        values, stream = slots + BLOCKS, slots + 2 * BLOCKS  # `values` has the address of each block's
 
         scale = float32(LOG2_E / math.sqrt(head_dim))
         for row in range(rows):
@@ -170,21 +202,12 @@ def attention(stored_as: str) -> Any:
             for at in range(0, head_dim, LANES):
                 store(queries + (row * width + at), load_first(source + at, head_dim - at, LANES) * scale)
 
-        for span in range(job[4], job[5]):
-            start, ahead = span * SPAN, SPAN if span + 1 < job[5] else 0
+        for span in range(first_span, end_span):
+            start, ahead = span * SPAN, SPAN if span + 1 < end_span else 0
             count = min(SPAN, longest - start)
             blocks = divide_up(count, LANES)
-            for block in range(blocks):
-                position, later = start + block * LANES, min(start + ahead + block * LANES, longest - 1)
-                slot = (kv_head * pages + own_pages[position // page_size]) * page_size + position % page_size
-                later = (kv_head * pages + own_pages[later // page_size]) * page_size + later % page_size
-                slots[block] = slot
-                for index in range(4):
-                    first = (v_cache if index % 2 else k_cache) + (slot if index < 2 else later) * row_bytes
-                    stream[index * blocks + block] = address_of(first)
-                    prefetch(first)  # which starts the walk of the page table
-
-            # The slots past `count` may hold anything. Their scores are masked, and their values are not read.
+            _locate(slots, stream, (start, blocks, ahead, longest), own_pages, (k_cache, v_cache, row_bytes))
+            # The slots past `count` may hold anything. Their scores are masked, and their values are not used.
             for block in range(blocks):
                 own_keys, values[block] = pointer_to(float32, stream[block]), stream[blocks + block]
                 if not in_place:
@@ -192,14 +215,8 @@ def attention(stored_as: str) -> Any:
                     copy(own_keys, width, k_cache, k_scales, slots[block], LANES, head_dim)
                     copy(own_values, width, v_cache, v_scales, slots[block], LANES, head_dim)
                     values[block] = address_of(own_values)
-                target = keys + (block // VECTORS * width * PANEL + block % VECTORS * LANES)
-                for at in range(0, head_dim, LANES):
-                    for line in range(0, LANES * LANES * itemsize, LINE_BYTES):
-                        prefetch(pointer_to(uint8, stream[block + FETCH_AHEAD] + at * LANES * itemsize + line))
-                    transpose(target + at * PANEL, PANEL, own_keys + at, width)
-            for block in range(blocks, divide_up(count, PANEL) * VECTORS):
-                for at in range(head_dim):  # what was on the stack could be subnormal, and slow
-                    store(keys + ((block // VECTORS * width + at) * PANEL + block % VECTORS * LANES), splat(0, LANES))
+                _transpose_block(keys, block, own_keys, head_dim, width, (stream[block + FETCH_AHEAD], itemsize))
+            _clear_last_panel(keys, blocks, head_dim, width)
 
             top = max(start + 1 - first_length, 0) * group  # the first row that sees this span
             tiles = divide_up(rows - top, TILE_ROWS)

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 from functools import cache
@@ -14,9 +13,11 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.guards import is_public, is_within_domains
+from vl_engine.inputs.media.spilled import SpilledFile
 
 MAX_REDIRECTS = 5
-_IN_MEMORY_BYTES = 2**20  # a larger file waits on disk until it is whole, so slow downloads take little memory
+_BUFFER_BYTES = 2**20  # a larger file waits on disk until it is whole, so slow downloads take little memory
+_LARGE_BYTES = 16 * 2**20  # a larger one stays there
 _CONNECT_TIMEOUT_S = 4.0  # for an address that has others after it
 # Some hosts refuse a client with no name. Media are compressed already, and an encoded body could expand without bound.
 _HEADERS = {"User-Agent": "vl-serve", "Accept": "image/*, video/*, */*", "Accept-Encoding": "identity"}
@@ -26,7 +27,9 @@ _resolvers = ThreadPoolExecutor(256, "vl-resolve")
 _tls = cache(httpx.create_ssl_context)
 
 
-async def download(location: str, settings: InputSettings, budget: ByteBudget, param: str, private: bool) -> bytes:
+async def download(
+    location: str, settings: InputSettings, budget: ByteBudget, param: str, private: bool
+) -> bytes | SpilledFile:
     """The caller sets the deadline. `private` allows addresses that are not public."""
     try:
         url = httpx.URL(location)
@@ -93,19 +96,24 @@ async def _get(transport: httpx.AsyncHTTPTransport, url: httpx.URL, addresses: l
     return await _get(transport, url, others)
 
 
-async def _read(response: httpx.Response, budget: ByteBudget, param: str) -> bytes:
+async def _read(response: httpx.Response, budget: ByteBudget, param: str) -> bytes | SpilledFile:
     if response.status_code != 200:
         raise RequestError(f"{param} could not be fetched: its server answered {response.status_code}.", param)
     if response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
         raise RequestError(f"{param} came with a Content-Encoding. Serve the file as it is.", param)
     budget.check(int(response.headers.get("Content-Length", 0)), param)
-    with tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as body:
-        async for chunk in response.aiter_raw():
-            budget.spend(len(chunk), param)
-            body.write(chunk)
-        is_small = body.tell() <= _IN_MEMORY_BYTES
-        body.seek(0)
-        return body.read() if is_small else await asyncio.to_thread(body.read)
+    start, size, file = bytearray(), 0, None
+    async for chunk in response.aiter_raw():
+        budget.spend(len(chunk), param)
+        size += len(chunk)
+        if file:
+            file.append(chunk)
+        else:
+            start += chunk
+            file = SpilledFile(start) if size > _BUFFER_BYTES else None
+    if file is None:
+        return bytes(start)
+    return file if size > _LARGE_BYTES else await asyncio.to_thread(file.read)
 
 
 def _is_certificate_error(error: BaseException | None) -> bool:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -165,6 +165,12 @@ class ResizedImage:
 
     def load(self) -> "Tensor":
         return encoder_frames(self.picture.pixels(), self.resize)
+
+
+def with_content(image: ResizedImage, data: bytes) -> ResizedImage:
+    """The same source, of an `ImageFile` that has these bytes."""
+    assert isinstance(image.picture, ImageFile)
+    return replace(image, picture=replace(image.picture, data=data))
 
 
 def read_image_file(data: bytes, settings: InputSettings, param: str, background: Colour = CONTRASTING) -> ImageFile:

@@ -29,8 +29,9 @@ from vl_engine.inputs.media.documents import (
     file_kind,
     not_a_document,
 )
-from vl_engine.inputs.media.image import AnimationFrame, ImageFile, Picture, ResizedImage, read_picture
+from vl_engine.inputs.media.image import AnimationFrame, ImageFile, Picture, ResizedImage, read_picture, with_content
 from vl_engine.inputs.media.options import Colour, MediaOptions, PromptOptions, Size
+from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.inputs.media.stored import StoredFile
 from vl_engine.inputs.media.timeline import VideoSampling
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
@@ -47,6 +48,7 @@ _THREADS_AT_ONCE = 2  # for one prompt, so that one with many files leaves threa
 # A long video takes a second to unpack and hash, and must not keep the threads that every other prompt needs.
 _video_readers = ThreadPoolExecutor(2, "vl-video")
 _LONG_VIDEO_BYTES = 16 * 2**20
+_spilled_reader = ThreadPoolExecutor(1, "vl-spilled")  # so only one large download is in memory at a time
 _document_readers = ThreadPoolExecutor(6, "vl-document")  # likewise, and each may wait for a process of its own
 
 
@@ -177,7 +179,10 @@ class _PromptMediaReader:
             source = source.file
         source = await self._download_once(source, ref)
         async with self._threads:
-            found = await asyncio.to_thread(self._image_or_document, ref, source)
+            if isinstance(source, SpilledFile):
+                found = await asyncio.get_running_loop().run_in_executor(_spilled_reader, self._spilled, ref, source)
+            else:
+                found = await asyncio.to_thread(self._image_or_document, ref, source)
         if isinstance(found, Media):
             return [found]
         if isinstance(found, ImageFile):
@@ -221,6 +226,17 @@ class _PromptMediaReader:
         resize = options.image_resize(picture.size)
         media = self._make_media(ref, digest, picture.size, resize, ResizedImage(picture, resize))
         return dataclasses.replace(media, page=page, page_count=page_count) if page_count > 1 else media
+
+    def _spilled(self, ref: MediaRef, file: SpilledFile) -> Media | ImageFile | bytes | StoredFile:
+        """`_image_or_document`, after which a still image is on disk again."""
+        found = self._image_or_document(ref, content := file.read())
+        if not isinstance(found, Media):
+            return found
+        image = found.source
+        assert isinstance(image, ResizedImage) and isinstance(image.picture, ImageFile)
+        if image.picture.data is not content:  # it has been repaired
+            file = SpilledFile(image.picture.data)
+        return dataclasses.replace(found, source=SpilledSource(file, partial(with_content, with_content(image, b""))))
 
     async def _animation(self, ref: MediaRef, file: ImageFile) -> _UnsizedVideo:
         self._images, self._videos, limit = self._images - 1, self._videos + 1, self._loader.limits["video"]
@@ -334,6 +350,8 @@ class _PromptMediaReader:
         """`source` has been downloaded."""
 
         def read() -> tuple[bytes | Path, bytes]:
+            if isinstance(source, SpilledFile):
+                return source.path, file_digest(source.path)
             content = self._locate(source, ref.param)
             if isinstance(content, Path) and not self._loader.trusted:  # the engine may be on another machine
                 content = sources.read_file(content, self.budget, ref.param)
@@ -345,15 +363,16 @@ class _PromptMediaReader:
                 None if is_short else _video_readers, read
             )
             sampling = await self._loader.videos.sample(content, digest + self._salt, ref.options, ref.param)
-        return partial(self._video_file, ref, content, digest, sampling)
+        return partial(self._video_file, ref, source if isinstance(source, SpilledFile) else content, digest, sampling)
 
     def _video_file(
-        self, ref: MediaRef, content: bytes | Path, digest: bytes, sampling: VideoSampling, share: int
+        self, ref: MediaRef, content: bytes | Path | SpilledFile, digest: bytes, sampling: VideoSampling, share: int
     ) -> Media:
         options, pairs = ref.options, len(sampling.frames) // ref.options.temporal_patch_size
         size = options.frame_size(sampling.size, pairs, share)
         digest += repr((sampling.frames, options.background)).encode()
-        video = SampledVideo(content, sampling, size, ref.param, options.background)
+        sampled = partial(SampledVideo, sampling=sampling, size=size, param=ref.param, background=options.background)
+        video = SpilledSource(content, sampled) if isinstance(content, SpilledFile) else sampled(content)
         media = self._make_media(ref, b"file" + digest, sampling.size, Resize(size), video, pairs)
         return dataclasses.replace(
             media,
@@ -377,11 +396,12 @@ class _PromptMediaReader:
         name = id(source) if isinstance(source, bytes) else source
         async with self._fetching[name]:
             if name not in self._fetched:
-                self._fetched[name] = await self._download_if_url(source, ref.param)
+                found = await self._download_if_url(source, ref.param)
+                self._fetched[name] = await asyncio.to_thread(found.read) if isinstance(found, SpilledFile) else found
         return self._fetched[name]
 
     async def _download_if_url(self, source: Any, param: str) -> Any:
-        """The bytes of an http(s) URL. Any other source is left as it is."""
+        """The bytes of an http(s) URL, or the `SpilledFile` of a large one. Any other source is left as it is."""
         if isinstance(source, bytes):
             self.budget.spend(len(source), param)
         if not _is_url(source):
@@ -403,6 +423,8 @@ class _PromptMediaReader:
     def _locate(self, source: Any, param: str) -> bytes | Path:
         if isinstance(source, bytes):
             return source
+        if isinstance(source, SpilledFile):
+            return source.read()
         if isinstance(source, str | os.PathLike):
             location = os.fspath(source)
             scheme = sources.scheme_of(location)

@@ -5,15 +5,16 @@ import platform
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_LARGE_BYTES = 288 * 2**10  # just over the buffer that asyncio allocates for each read of a socket
 
 
 def map_large_buffers() -> None:
-    """Gives each buffer over 1 MiB a mapping of its own, which is returned when the buffer is freed.
+    """Gives each large buffer a mapping of its own, which is returned when the buffer is freed.
 
-    By default that threshold rises to 32 MiB, and freed photos then stay in the heap between small live objects.
+    By default that threshold rises to 32 MiB, and freed pictures then stay in the heap between small live objects.
     """
     if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BYTES)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 

@@ -306,7 +306,7 @@ class LLM:
         }
 
     def _rendered(self, prompt: Prompt) -> str:
-        """The prompt as the template wrote it, with one placeholder for each image."""
+        """The prompt as the template wrote it, with one placeholder for each image or tile."""
         token_ids = list(prompt.token_ids)
         for span in reversed(prompt.spans):
             del token_ids[span.start + 1 : span.end]

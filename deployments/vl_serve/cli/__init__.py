@@ -27,7 +27,7 @@ _INTERRUPTED = 130
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Reports all problems at once. An unknown or refused flag ends the program; bad values raise StartupError."""
-    parser = argparse.ArgumentParser(prog="vl-serve", description="Serves Qwen2.5-VL.", allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog="vl-serve", description="Serves vision-language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("vl-serve"))
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     parsers = {

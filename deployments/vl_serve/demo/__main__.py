@@ -1,6 +1,7 @@
 """`python -m vl_serve.demo [MODEL] [flags]`: serves a model, asks it about a picture, and stays up."""
 
 import base64
+import contextlib
 import http.client
 import json
 import sys
@@ -12,7 +13,7 @@ from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
 from vl_engine.models.checkpoint import Checkpoint
 from vl_serve.api.keys import keys_in_environment
-from vl_serve.cli import main
+from vl_serve.cli import main, parse
 from vl_serve.demo import DEFAULT_MODEL, PHOTO
 
 _FEW_TILES = ["--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}']  # at most 5 in place of 17
@@ -61,5 +62,7 @@ def ask(model: str, url: str) -> None:
 if __name__ == "__main__":
     arguments = sys.argv[1:]
     if not arguments or arguments[0].startswith("-"):
+        with contextlib.suppress(StartupError):  # `main` reports a bad value
+            parse(["serve", "demo", *arguments])  # so that --help or a mistyped flag ends the program before a download
         arguments = [*default_model(), *arguments]
     sys.exit(main(["serve", *arguments], when_ready=partial(ask, arguments[0])))

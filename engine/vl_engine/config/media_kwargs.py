@@ -80,9 +80,10 @@ _TRANSFORMERS_OPTIONS: dict[str, Parser] = {
     "do_sample_frames": switch,
     "do_resize": switch,
     "do_image_splitting": switch,
+    "max_image_size": table(longest_edge=integer()),
     **dict.fromkeys(("do_rescale", "do_normalize", "do_convert_rgb"), _always(True)),
     "truncation": _always(False),
-    "use_fast": switch,  # the pixels are those of transformers' default processor either way
+    "use_fast": switch,  # the pixels are the same either way
 }
 _AREAS = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 KIND_KEYS = {"image": "images_kwargs", "video": "videos_kwargs"}  # of the options for one kind of media

@@ -117,7 +117,7 @@ class RankStartup:
             pool = PagePool(self._pages, settings.enable_prefix_caching)
             return EngineCore(executor, self._sampler, factory, pool, limits, send)
 
-        if on_gpu:  # a CPU compiles nothing, and would take minutes over the largest image
+        if on_gpu:  # a CPU's self-test has compiled its kernels, and it would take minutes over the largest image
             torch.cuda.reset_peak_memory_stats()
             with self._channel.timed_stage(stage := "warming up with the largest image and step"):
                 self._allocate(stage, partial(warm_up, make_core, limits))

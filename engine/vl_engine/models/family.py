@@ -33,6 +33,7 @@ class ModelFamily(ABC):
     title: ClassVar[str]  # as users know the family
     end_of_turn: ClassVar[tuple[str, ...]]  # the tokens that end an answer, whatever the generation config lists
     media_markers: ClassVar[tuple[str, ...]] = ()  # the tokens before and after a placeholder in a raw prompt, if any
+    leading_markers: ClassVar[int] = 1  # the tokens that belong to an item and stand before its first placeholder
     tool_format: ClassVar[Literal["hermes"] | None] = None  # None: the models were not trained to call tools
 
     def __init__(self, config: ModelConfig) -> None:
@@ -51,10 +52,10 @@ class ModelFamily(ABC):
         """Reads the configs of the image processor and of the video processor."""
 
     @abstractmethod
-    def processor_options(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def processor_options(self, kwargs: Mapping[str, Any], cap: int | None = None) -> dict[str, Any]:
         """Parsed `mm_processor_kwargs`, with `size` given as min_pixels and max_pixels.
 
-        Raises RequestError for an option that the family's processor lacks.
+        `cap` is the server's max_pixels. Raises RequestError for an option that the family's processor lacks.
         """
 
     @abstractmethod

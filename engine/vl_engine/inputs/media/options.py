@@ -168,6 +168,8 @@ class MediaOptions:
 
     def image_resize(self, original: Size) -> Resize:
         resize = self._fit(original, self.max_pixels or self.cap)
+        if resize.tile and self.resized_width and self.min_pixels > 1:  # by default, every picture would be enlarged
+            return dataclasses.replace(self, min_pixels=1).image_resize(original)
         if resize.tile and not self.do_image_splitting:
             return dataclasses.replace(resize, size=(resize.tile, resize.tile))
         return resize
@@ -209,12 +211,12 @@ class PromptOptions:
 
     def overlaid(self, processor: Mapping[str, Any], io: Mapping[str, Any]) -> Self:
         """With parsed `mm_processor_kwargs` and `media_io_kwargs`. The former win."""
-        processor = self.family.processor_options(processor)
+        processor = self.family.processor_options(processor, self.image.cap)
         kinds = {
             kind: getattr(self, kind)
             .with_io_kwargs(io)
             .with_processor_kwargs(processor)
-            .with_kind_kwargs(self.family.processor_options(processor.get(key, {})))
+            .with_kind_kwargs(self.family.processor_options(processor.get(key, {}), self.image.cap))
             for kind, key in KIND_KEYS.items()
         }
         image, video = kinds["image"], kinds["video"]

@@ -275,7 +275,9 @@ class PromptBuilder:
         self._check_length(text_tokens, param, sum(item.grid.tokens for item in media), has_pages)
         expanded, spans = self._family.expand_placeholders(token_ids, media, self._tokenizer)
         if truncation:
-            return truncation.cut_prompt(Prompt(expanded, spans, salt, fetch_s, file_bytes))
+            return truncation.cut_prompt(
+                Prompt(expanded, spans, salt, fetch_s, file_bytes), self._family.leading_markers
+            )
         self._check_length(text_tokens, param, len(expanded) - text_tokens, has_pages)
         return Prompt(expanded, spans, salt, fetch_s, file_bytes)
 
@@ -330,7 +332,7 @@ class PromptBuilder:
         if tokens + media_tokens >= self.max_model_len:
             if not media_tokens:
                 raise self._too_long(f"{tokens} tokens", param)
-            advice = "Lower max_pixels or fps, or send fewer images."
+            advice = f"Lower max_pixels{' or fps' if self._family.takes_video else ''}, or send fewer images."
             if has_pages:
                 advice = "Lower max_pixels or dpi, or choose fewer pages."
             raise self._too_long(f"{tokens + media_tokens} tokens, {media_tokens} of them for media", param, advice)

@@ -38,13 +38,13 @@ class Truncation:
                 return self.cut(token_ids)
             characters *= 2
 
-    def cut_prompt(self, prompt: Prompt) -> Prompt:
+    def cut_prompt(self, prompt: Prompt, leading_markers: int) -> Prompt:
         """For a prompt with media, whose placeholders have been expanded."""
         if (excess := len(prompt.token_ids) - self.tokens) <= 0:
             return prompt
         start = excess if self.keeps_end else 0
         # The markers on both sides of the placeholders stay too.
-        if prompt.spans[0].start <= start or prompt.spans[-1].end >= start + self.tokens:
+        if prompt.spans[0].start - leading_markers < start or prompt.spans[-1].end >= start + self.tokens:
             raise self.cuts_media()
         spans = tuple(dataclasses.replace(span, start=span.start - start) for span in prompt.spans)
         return dataclasses.replace(prompt, token_ids=self.cut(prompt.token_ids), spans=spans)

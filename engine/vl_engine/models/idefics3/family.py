@@ -1,5 +1,6 @@
 """The registry's entry for Idefics3."""
 
+import json
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
@@ -26,6 +27,7 @@ _DOCTAGS_EXTENT = 500
 class Idefics3(ModelFamily):
     title = "Idefics3"
     end_of_turn = ("<end_of_utterance>", "<|end_of_text|>")
+    leading_markers = 2
 
     @classmethod
     def parse_config(cls, raw: Mapping[str, Any]) -> ModelConfig:
@@ -34,14 +36,18 @@ class Idefics3(ModelFamily):
     def parse_pixel_config(self, image: Mapping[str, Any], video: Mapping[str, Any]) -> PixelConfig:
         return parse_pixel_config(image, self.config.vision)
 
-    def processor_options(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def processor_options(self, kwargs: Mapping[str, Any], cap: int | None = None) -> dict[str, Any]:
         """`longest_edge` is a length here, and a smaller picture is enlarged to it."""
         given = dict(kwargs)
+        tile = {"longest_edge": self.config.vision.tile_size}
+        if given.pop("max_image_size", tile) != tile:
+            raise RequestError(f"This model's max_image_size can only be {json.dumps(tile)}.", "mm_processor_kwargs")
         if not (size := given.pop("size", None)):
             return given
         if size.keys() != {"longest_edge"}:
             raise RequestError(f"For {self.title} models, size has only a longest_edge.", "mm_processor_kwargs")
-        return dict.fromkeys(("min_pixels", "max_pixels"), size["longest_edge"] ** 2) | given
+        area = size["longest_edge"] ** 2
+        return dict.fromkeys(("min_pixels", "max_pixels"), min(area, cap or area)) | given
 
     def text_tokens(self, special: Collection[str]) -> frozenset[str]:
         """The DocTags, in a vocabulary that has them."""

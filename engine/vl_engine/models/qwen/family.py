@@ -22,9 +22,9 @@ class QwenFamily(ModelFamily):
     media_markers = ("<|vision_start|>", "<|vision_end|>")
     tool_format = "hermes"
 
-    def processor_options(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        if "do_image_splitting" in kwargs:
-            raise RequestError(f"{self.title} has no tiles, and so no do_image_splitting.", "mm_processor_kwargs")
+    def processor_options(self, kwargs: Mapping[str, Any], cap: int | None = None) -> dict[str, Any]:
+        for name in kwargs.keys() & {"do_image_splitting", "max_image_size"}:
+            raise RequestError(f"{self.title} has no tiles, and so no {name}.", "mm_processor_kwargs")
         return with_size_as_areas(kwargs)
 
     def text_tokens(self, special: Collection[str]) -> frozenset[str]:

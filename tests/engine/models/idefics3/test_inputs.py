@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from testbed.harness import user
 from testbed.standins import data_url, picture
@@ -17,6 +18,7 @@ from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.inputs.prompts.builder import PromptBuilder
+from vl_engine.inputs.prompts.truncation import Truncation
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.planning.plan import report
@@ -58,12 +60,25 @@ def test_tiles_and_token_ids_equal_those_of_transformers(width, height, options)
 
 
 def test_a_jpeg_and_a_server_that_allows_more_tiles():
-    from PIL import Image
-
     content, options = saved("jpeg", picture(0, 700, 411)), {"size": {"longest_edge": 320}}
     ours = prompt([user(content, "What?")], server=options)
     assert_same_inputs(ours, Image.open(io.BytesIO(content)), **options)
     assert ours.media[0].grid.t == 5 * 3 + 1
+
+
+def test_a_size_of_ones_own_is_kept_and_a_longest_edge_is_capped():
+    part = {"type": "image", "image": picture(0), "resized_width": 128, "resized_height": 64}
+    assert prompt([{"role": "user", "content": [part]}]).media[0].resize.size == (128, 64)
+    options = {"size": {"longest_edge": 999}, "max_image_size": {"longest_edge": 64}}
+    assert prompt([user(picture(0))], mm_processor_kwargs=options).media[0].resize.size == (256, 192)
+
+
+def test_truncation_keeps_both_markers_before_the_first_tile():
+    whole = prompt([user(picture(0), "What?")])
+    needed, markers = len(whole.token_ids) - whole.spans[0].start + 2, Checkpoint(str(folder())).family.leading_markers
+    assert Truncation(needed, keeps_end=True).cut_prompt(whole, markers).spans[0].start == 2
+    with pytest.raises(RequestError, match="would cut off an image"):
+        Truncation(needed - 1, keeps_end=True).cut_prompt(whole, markers)
 
 
 def test_options_that_change_the_pixels_change_the_key():

@@ -227,8 +227,10 @@ class TokenizeResponse(TypedDict):
 
 
 class PreviewResponse(TypedDict):
-    url: str | None  # a JPEG as a data URL; None if the picture is too large to draw
-    page_count: int
+    url: str | None  # a JPEG as a data URL; None if it is too large to draw, or is a damaged first page of several
+    kind: Literal["image", "document", "animation", "video"]  # an animation is a video, unless video is off
+    page_count: int  # of an animation: its frames
+    seconds: float | None  # of a video
 
 
 class DetokenizeResponse(TypedDict):

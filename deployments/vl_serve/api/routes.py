@@ -61,13 +61,15 @@ async def _openapi(request: HttpRequest) -> Response:
     return json_response(_openapi_document(bool(request.app.state.keys), with_admin) | servers)
 
 
-async def _playground(_: HttpRequest) -> Response:
-    return bytes_response(*page())
+async def _playground(request: HttpRequest) -> Response:
+    return bytes_response(*page(takes_video=_service(request).frontend.builder.media.limits["video"] > 0))
 
 
 async def _preview(service: Service, fields: requests.PreviewRequest) -> responses.PreviewResponse:
-    url, page_count = await draw_preview(fields.file, fields.page, service.settings.engine, "file")
-    return {"url": url, "page_count": page_count}
+    url, kind, page_count, seconds = await draw_preview(
+        fields.file, fields.page, service.frontend.builder.media, "file"
+    )
+    return {"url": url, "kind": kind, "page_count": page_count, "seconds": seconds}
 
 
 def _service(request: HttpRequest) -> Service:
@@ -141,7 +143,7 @@ ROUTES = {
     "/openapi.json": RouteSpec("Gives this document", _openapi, dict[str, Any]),
     "/": RouteSpec("Serves the playground", _playground, "text/html", public=True),
     "/playground/preview": _json_route(
-        "Draws an image or a page small and upright, as the model will see it",
+        "Draws an image, a page or a video's first frame small and upright, as the model will see it",
         _preview,
         responses.PreviewResponse,
         requests.PreviewRequest,

@@ -9,15 +9,17 @@ const STAGES = {
   generation: "generation",
 };
 
+const FEW = 4; // a longer list is folded
 const ENDINGS = { length: ", cut off at the limit", repetition: ", stopped in a loop" };
 
 function markedPicture({ name, picture, page }, [width, height], regions) {
-  const size = Math.max(height / 17, width / 50);
-  const marked = svg("svg", { class: "marked", viewBox: `0 0 ${width} ${height}`, role: "img" });
+  const size = Math.max(height / 17, width / 50) / (regions.length > FEW ? 3 : 1);
+  const marked = svg("svg", { class: regions.length > FEW ? "marked crowded" : "marked", viewBox: `0 0 ${width} ${height}`, role: "img" });
   marked.ariaLabel = `${name}, with the answer's regions`;
-  const underlay = (href) => href && marked.prepend(svg("image", { href, width, height, preserveAspectRatio: "none" }));
-  if (page === 1) underlay(picture.preview);
-  else previewOf(picture, page).then(({ url }) => underlay(url), (error) => notify(error.message));
+  previewOf(picture, page).then(
+    (href) => href && marked.prepend(svg("image", { href, width, height, preserveAspectRatio: "none" })),
+    (error) => notify(error.message),
+  );
   for (const { kind, label, coordinates } of regions) {
     const [x, y, right, bottom] = coordinates;
     const outlines = {
@@ -31,45 +33,58 @@ function markedPicture({ name, picture, page }, [width, height], regions) {
   return marked;
 }
 
-function coordinatesOf({ kind, label, coordinates }) {
-  const corners = coordinates.flatMap((x, index) => (index % 2 ? [] : `(${x}, ${coordinates[index + 1]})`));
-  return `${label ? `${label}: ` : ""}${kind} ${corners.join(kind === "box" ? " to " : ", ")}`;
+function folded(className, summary, lines) {
+  const list = element("ul", { className }, ...lines.map((line) => element("li", {}, line)));
+  return lines.length > FEW ? element("details", {}, element("summary", {}, summary), list) : list;
 }
 
-// The regions come once for each picture and page, since an answer does not say which it means.
-function regionsFigure(pictures, { media, regions }) {
+function coordinatesOf({ kind, label, coordinates, time }) {
+  const corners = coordinates.flatMap((x, index) => (index % 2 ? [] : `(${x}, ${coordinates[index + 1]})`));
+  return `${label ? `${label}: ` : ""}${kind} ${corners.join(kind === "box" ? " to " : ", ")}${time == null ? "" : ` at ${time} s`}`;
+}
+
+// A region comes once for each picture and page, unless the answer says which one it means.
+function regionsFigure(pictures, { media, regions }, text) {
+  const marked = [...new Set(regions.map((region) => region.media_index))].filter((index) => index !== null);
+  if (!marked.length) return element("p", { className: "quiet" }, "To see these regions drawn, ask about fewer pictures at once.");
+  const isKnown = marked.length < pictures.length || /img_idx|<page_break>/.test(text);
   const figure = element("figure", { className: "regions" });
   const drawing = element("div");
   const show = (index) => {
     const own = regions.filter((region) => region.media_index === index);
     const size = media[index].original_size;
+    const draw = () => markedPicture(pictures[index], size, own);
+    const onclick = () => openViewer(pictures[index].name, [draw()]);
+    const onFrame = pictures[index].picture.kind === "video" ? ", and drawn on its first frame" : "";
     drawing.replaceChildren(
-      markedPicture(pictures[index], size, own),
-      element("p", { className: "quiet" }, `In pixels of the original, ${size.join("×")}:`),
-      element("ul", { className: "coordinates" }, ...own.map((region) => element("li", {}, coordinatesOf(region)))),
+      element("button", { type: "button", className: "thumbnail", ariaLabel: "Enlarge the regions", onclick }, draw()),
+      element("p", { className: "quiet" }, `In pixels of the original, ${size.join("×")}${onFrame}:`),
+      folded("coordinates", counted(own.length, "region"), own.map(coordinatesOf)),
     );
   };
   if (pictures.length > 1) {
-    const options = pictures.map(({ name }, index) => element("option", {}, `Picture ${index + 1}: ${name}`));
-    const choice = element("select", { onchange: () => show(choice.selectedIndex) }, ...options);
-    choice.selectedIndex = pictures.length - 1;
-    figure.append(element("label", {}, "The answer does not say which picture it means. The last is assumed; choose:", choice));
+    const options = marked.map((index) => element("option", { value: index }, `Picture ${index + 1}: ${pictures[index].name}`));
+    if (!isKnown) options.unshift(element("option", { disabled: true, selected: true }, "Choose a picture"));
+    const choice = element("select", { onchange: () => show(Number(choice.value)) }, ...options);
+    figure.append(element("label", {}, isKnown ? "The regions of:" : "The answer has regions, but does not say in which picture.", choice));
   }
   figure.append(drawing);
-  show(pictures.length - 1);
+  if (isKnown || pictures.length === 1) show(marked[0]);
   return figure;
 }
 
-function facts({ media, usage, finish_reason }) {
+function facts(pictures, { media, usage, finish_reason }) {
   const lines = media.map((item, index) => {
     const sizes = `${item.original_size.join("×")} seen at ${item.resized_size.join("×")}`;
-    const page = item.page_count > 1 ? ` (page ${item.page} of ${item.page_count})` : "";
-    return `Picture ${index + 1}${page}: ${sizes}, ${item.tokens} tokens, cache ${item.cached ? "hit" : "miss"}`;
+    return `${pictures[index].name}: ${sizes}, ${item.tokens} tokens, cache ${item.cached ? "hit" : "miss"}`;
   });
+  const tokens = media.reduce((sum, item) => sum + item.tokens, 0);
+  const hits = media.filter((item) => item.cached).length;
+  const summary = `${counted(media.length, "picture")}, ${counted(tokens, "token")}, ${counted(hits, "cache hit")}`;
   const cached = usage.prompt_tokens_details.cached_tokens;
   const cut = ENDINGS[finish_reason] ?? "";
-  lines.push(`${usage.prompt_tokens} prompt tokens (${cached} cached), ${usage.completion_tokens} in the answer${cut}`);
-  return element("ul", { className: "facts" }, ...lines.map((line) => element("li", {}, line)));
+  const total = `${usage.prompt_tokens} prompt tokens (${cached} cached), ${usage.completion_tokens} in the answer${cut}`;
+  return element("div", { className: "facts" }, folded("media", summary, lines), total);
 }
 
 function timeline(timings) {

@@ -100,5 +100,10 @@ function blocks(lines, depth) {
 function markdown(text) {
   // An answer that is bare JSON is data, and its stars and underscores are its own.
   if (/^\s*(\{\s*"|\[\s*[{"[])/.test(text)) return element("pre", {}, element("code", {}, text));
+  // DocTags are shown as they are, with a line for each element of the page.
+  if (/^\s*(<doctag>|(<\w+>)+<loc_\d)/.test(text)) {
+    const lines = text.replace(/>(?=<(?!loc_)\w+><loc_\d)/g, ">\n");
+    return element("pre", {}, element("code", {}, lines.trim()));
+  }
   return blocks(text.split(/\r?\n/), 0);
 }

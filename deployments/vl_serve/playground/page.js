@@ -1,6 +1,6 @@
 // The conversation, and the page's controls.
 
-const SETTING_NAMES = { temperature: "Temperature", max_tokens: "The most tokens in an answer" };
+const SETTING_NAMES = { temperature: "Temperature", max_tokens: "“Most tokens in an answer”" };
 
 let model;
 let turns = []; // the conversation so far; each has a role, words and pictures
@@ -12,6 +12,7 @@ async function loadModel() {
     model = (await (await call("v1/models")).json()).data[0].id;
     $("model").textContent = model === "demo" ? "demo: a tiny model that knows only drawn shapes" : model;
     notify("");
+    identifyAttached();
   } catch (error) {
     notify(error.message);
   }
@@ -29,7 +30,7 @@ function allPages(conversation) {
 function request(conversation) {
   const number = (id) => ($(id).value === "" ? undefined : Number($(id).value));
   const message = ({ role, words, pictures }) => {
-    const parts = pictures.map(contentPart);
+    const parts = pictures.map((picture) => contentPart(picture)[0]);
     return { role, content: parts.length ? [...parts, { type: "text", text: words }] : words };
   };
   const pictures = allPages(conversation);
@@ -50,7 +51,7 @@ function request(conversation) {
 function fieldNames(conversation) {
   const files = conversation.flatMap(({ pictures }, turn) =>
     pictures.map((picture, part) => [
-      `messages[${turn}].content[${part}].${hasPages(picture) ? "file.file_data" : "image_url"}`,
+      `messages[${turn}].content[${part}].${contentPart(picture)[1]}`,
       `“${picture.name}”`,
     ]),
   );
@@ -107,8 +108,8 @@ function answerText() {
 }
 
 async function send() {
-  const question = { role: "user", words: $("question").value, pictures: attached };
-  if (running || !(question.words.trim() || attached.length)) return $("question").focus();
+  const question = { role: "user", words: $("question").value, pictures: attached() };
+  if (running || !(question.words.trim() || question.pictures.length)) return $("question").focus();
   const history = turns;
   const conversation = allTurns(question);
   let body = request(conversation);
@@ -117,7 +118,7 @@ async function send() {
   const thoughts = element("p");
   const reasoning = element("details", { className: "reasoning", hidden: true }, element("summary", {}, "Reasoning"), thoughts);
   const card = element("div", { className: "turn assistant" }, reasoning, text.node);
-  const thumbnails = element("div", {}, ...question.pictures.map(sentThumbnail));
+  const thumbnails = element("div", { className: "tiles" }, ...question.pictures.map(sentTile));
   const asked = element("div", { className: "turn user" }, thumbnails);
   if (question.words) asked.append(element("p", { className: "text" }, question.words));
   $("welcome").hidden = true;
@@ -125,15 +126,17 @@ async function send() {
   $("chat").append(asked, card);
   $("chat").scrollTop = $("chat").scrollHeight;
   $("question").value = "";
-  setAttached([]);
+  detach(question.pictures);
 
   const controller = new AbortController();
   setRunning(controller);
   const details = [];
   try {
-    // A file may have been sent before its preview and its count of pages came, or added before the key was.
-    for (const picture of question.pictures) await loadPreview(picture, controller.signal);
-    thumbnails.replaceChildren(...question.pictures.map(sentThumbnail));
+    // A file may be sent before the server has seen it.
+    const unknown = question.pictures.filter((picture) => !picture.kind);
+    const stopped = new Promise((_, reject) => (controller.signal.onabort = reject));
+    await Promise.race([Promise.all(unknown.map(identify)), stopped]);
+    if (unknown.length) thumbnails.replaceChildren(...question.pictures.map(sentTile));
     body = request(conversation);
     const answer = {};
     for await (const { choices: [choice], ...rest } of events(await call("v1/chat/completions", body, controller.signal))) {
@@ -149,21 +152,27 @@ async function send() {
         text.append(choice.delta.content);
       }
     }
-    if (answer.regions.length) details.push(regionsFigure(allPages(conversation), answer));
-    details.push(facts(answer), ...timeline(answer.timings));
+    if (answer.regions.length) details.push(regionsFigure(allPages(conversation), answer, text.source));
+    details.push(facts(allPages(conversation), answer), ...timeline(answer.timings));
   } catch (error) {
-    const message = controller.signal.aborted ? "Stopped." : inOwnWords(error, fieldNames(conversation));
+    const message = controller.signal.aborted ? "Stopped." : inOwnWords(error, fieldNames(conversation), question.pictures);
     details.push(element("p", { className: "error" }, message));
   }
   if (text.source) {
     history.push(question, { role: "assistant", words: text.source, pictures: [] });
     details.push(text.rawButton());
   } else {
-    // An unanswered question is no part of the conversation. It goes back in the box, to be changed and sent again.
+    // An unanswered question is no part of the conversation. Its files go back to the composer, and so do its words,
+    // unless the user has typed others.
     text.node.remove();
-    if (history === turns && !$("question").value && !attached.length) {
-      $("question").value = question.words;
-      setAttached(question.pictures);
+    thumbnails.replaceChildren();
+    asked.classList.add("unanswered");
+    asked.append(element("p", { className: "quiet" }, `Left out of the chat.${question.pictures.length ? " Its files are attached again below." : ""}`));
+    if (history === turns) {
+      $("question").value ||= question.words;
+      const since = attached();
+      detach(since);
+      attach([...question.pictures, ...since]);
     }
   }
   const anchor = text.source && !details[0].matches(".error") ? text.node : details[0];
@@ -187,18 +196,20 @@ function pickSample(words, picture) {
   const typed = $("question").value.trim() && $("question").value !== sample?.words;
   const losses = [
     (turns.length || running) && "this chat",
-    (typed || attached.some((each) => each !== sample?.picture)) && "the question that you have not sent",
+    (typed || attached().some((each) => each !== sample?.picture)) && "the question that you have not sent",
   ].filter(Boolean);
   if (losses.length && !confirm(`A sample starts a new chat, and erases ${losses.join(" and ")}. Go on?`)) return;
   sample = { words, picture };
   newChat();
-  setAttached([picture]);
+  detach(attached());
+  attach([picture]);
   $("question").value = words;
 }
 
 for (const [name, words, shapes] of SAMPLES) {
   const url = draw(shapes);
-  const onclick = () => pickSample(words, { name: `the sample ${name}`, url, preview: url, pageCount: 1 });
+  const previews = new Map([[1, Promise.resolve(url)]]);
+  const onclick = () => pickSample(words, { name: `the sample ${name}`, url, kind: "image", pageCount: 1, previews });
   $("samples").append(element("button", { type: "button", onclick }, element("img", { src: url, alt: "" }), name));
 }
 
@@ -220,11 +231,14 @@ $("show-settings").onclick = () => {
 // A field that is out of sight could not show what is wrong with it.
 $("settings").addEventListener("invalid", () => document.body.classList.add("with-settings"), true);
 $("attach").onclick = () => $("files").click();
-$("files").onchange = () => attach($("files").files).then(() => ($("files").value = ""));
+$("files").onchange = () => {
+  attachFiles($("files").files);
+  $("files").value = "";
+};
 document.onpaste = (event) => {
   if (!event.clipboardData.files.length) return;
   event.preventDefault();
-  attach(event.clipboardData.files);
+  attachFiles(event.clipboardData.files);
 };
 document.ondragover = (event) => {
   if (!event.dataTransfer.types.includes("Files")) return;
@@ -236,6 +250,8 @@ document.ondrop = (event) => {
   document.body.classList.remove("dragging");
   if (!event.dataTransfer.files.length) return;
   event.preventDefault();
-  attach(event.dataTransfer.files);
+  attachFiles(event.dataTransfer.files);
 };
+if (TAKES_VIDEO) $("files").accept += ",video/*,.mkv";
+$("welcome").textContent = `Drop or paste ${TAKES_VIDEO ? "a picture, a PDF or a video" : "a picture or a PDF"}, or pick a sample, and ask about it.`;
 loadModel();

@@ -26,9 +26,8 @@ async function call(path, body, signal) {
     throw askForKey(key ? "The server does not accept this API key." : "This server needs an API key. Enter it below.");
   }
   const { error } = await response.json().catch(() => ({}));
-  if (response.status === 413) {
-    throw new Refusal("The pictures are too large for this server. Send fewer or smaller ones, or start a new chat.", 413);
-  }
+  if (response.status === 413) throw new Refusal(TOO_LARGE, 413);
+  if (error?.code === "model_not_found") throw new Refusal("The server has another model now. Reload this page.", 404);
   throw new Refusal(error?.message ?? `The server answered ${response.status}. Try again.`, response.status, error?.param);
 }
 
@@ -49,10 +48,33 @@ async function* events(response) {
   throw new Error("The connection closed before the answer was complete.");
 }
 
-// The server names a field by its path in the request. `names` has what the user calls each.
-function inOwnWords(error, names) {
-  const name = names.get(error.param);
-  return name ? error.message.replace(error.param, () => name) : error.message;
+const TOO_LARGE = "The files are too large for this server. Send fewer or smaller ones, or start a new chat.";
+
+// The server's advice is for programs. These refusals are said again, with what to do on this page.
+const REFUSALS = [
+  [/maximum context length is (\d+) tokens.* has (?:over )?(\d+) tokens/, (limit, size, pictures) => {
+    const fewerPixels = "lower “Most pixels in a picture” in Settings";
+    const advice = pictures.some(hasPages) ? `Choose fewer pages in a file's Pages field, ${fewerPixels}`
+      : pictures.length ? `Remove a file, ${fewerPixels}` : "Shorten the question";
+    return `This chat is too long: it needs ${size} tokens or more, and the model takes ${limit}. ${advice}, or start a new chat.`;
+  }],
+  [/At most (\d+) image.*limit_mm_per_prompt/, (limit) =>
+    `A chat may hold ${counted(Number(limit), "picture")}, and each page counts as one. Choose fewer pages, remove a file, or start a new chat.`],
+  [/At most (\d+) video.*limit_mm_per_prompt/, (limit) => `A chat may hold ${counted(Number(limit), "video")}. Remove one, or start a new chat.`],
+  [/max_media_bytes/, () => TOO_LARGE],
+  [/^In mm_processor_kwargs.* at most (\d+)/, (limit) => `“Most pixels in a picture” in Settings must be at most ${limit}.`],
+  [/^mm_processor_kwargs.*max_pixels (must .*)/, (rule) => `“Most pixels in a picture” in Settings ${rule}`],
+];
+
+// The server names a field by its path in the request, and a limit by its setting. `names` has what the user calls
+// each field, and `pictures` are the question's.
+function inOwnWords({ message, param }, names, pictures = []) {
+  for (const [pattern, say] of REFUSALS) {
+    const match = pattern.exec(message);
+    if (match) return say(...match.slice(1), pictures);
+  }
+  const plain = message.replace(/ \([a-z]+(_[a-z]+)+\)/g, "");
+  return names.has(param) ? plain.replace(new RegExp(`\\b${param.replace(/[.[\]]/g, "\\$&")}(?!\\w)`), () => names.get(param)) : plain;
 }
 
 // The body goes through a here-document, since a picture is longer than a command's arguments may be.

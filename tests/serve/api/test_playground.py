@@ -18,7 +18,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from testbed.standins import picture
 from tests.engine.inputs.media import pdfs
-from tests.engine.inputs.media.files import QUADRANTS, quadrants, saved
+from tests.engine.inputs.media.files import QUADRANTS, encoded, gif, numbered_frames, quadrants, saved
 from tests.serve.servers import serving
 from vl_engine.demo.drawings import example, pdf_pages, write_pdf
 
@@ -100,7 +100,7 @@ def test_a_picture_can_be_dropped_pasted_or_chosen(page, api, way, tmp_path):
         page.set_input_files("#files", tmp_path / "drawing.png")
     else:
         page.evaluate(DISPATCH_FILE, [question.drawings[0].data_url(), way])
-    expect(page.locator("#attached img")).to_have_count(1)
+    expect(page.locator("#attached img")).to_be_visible()
     expect(ask(page, question.question).locator(".text")).to_have_text(question.answer)
 
 
@@ -159,8 +159,7 @@ def add_files(page, **files):
     """By name, with `_` for the dot. It returns once each has its preview or has been refused."""
     payloads = [{"name": name.replace("_", "."), "mimeType": "a/b", "buffer": data} for name, data in files.items()]
     page.set_input_files("#files", payloads)
-    expect(page.locator("#attached img, #notice:visible").first).to_be_visible()
-    expect(page.locator("#attached .unseen")).to_have_count(0)
+    expect(page.locator("#attached .unseen:visible")).to_have_count(0)
 
 
 def keep_screenshot(page, name):
@@ -195,10 +194,11 @@ def test_the_user_chooses_which_picture_a_box_belongs_to_and_sees_its_coordinate
     page.goto(api.url)
     add_files(page, large_png=saved(quadrants(560, 560)), small_png=saved(quadrants(112, 112)))
     card = ask(page, "Locate the cat.")
-    expect(card.locator(".regions")).to_contain_text("The last is assumed")
-    expect(card.locator("option:checked")).to_have_text("Picture 2: small.png")
+    expect(card.locator(".regions")).to_contain_text("does not say in which picture")
+    expect(card.locator(".marked")).to_have_count(0)
+    card.locator("select").select_option(label="Picture 2: small.png")
     expect(card.locator(".coordinates")).to_have_text("cat: box (14, 14) to (56, 28)")
-    card.locator("select").select_option(index=0)
+    card.locator("select").select_option(label="Picture 1: large.png")
     expect(card.locator(".marked")).to_have_attribute("viewBox", "0 0 560 560")
     expect(card.locator(".coordinates")).to_have_text("cat: box (56, 56) to (224, 112)")
     keep_screenshot(page, "two-pictures")
@@ -225,11 +225,16 @@ def test_the_user_chooses_a_documents_pages_and_sees_a_box_on_each(page, api, fo
     page.goto(api.url)
     add_files(page, scan=path.read_bytes() if format == "pdf" else pdfs.tiff(*(each.image() for each in drawings)))
     page.get_by_label("Pages, of 4").fill("3-7")
-    expect(ask(page, "Locate it.").locator(".error")).to_have_text("“scan” has 4 page(s), but pages asks for page 7.")
+    page.fill("#question", "Locate it.")
+    page.press("#question", "Enter")
+    expect(page.get_by_label("Pages, of 4")).to_have_js_property(
+        "validationMessage", "Choose pages from 1 to 4, such as 2 or 1-2."
+    )
+    expect(page.locator(".turn")).to_have_count(0)
     page.get_by_label("Pages, of 4").fill("2, 3-")
     keep_screenshot(page, f"{format}-attached")
     card = ask(page)
-    expect(card.locator(".facts")).to_contain_text("Picture 3 (page 4 of 4): 224")
+    expect(card.locator(".facts")).to_contain_text("scan, page 4: 224")
     card.locator("select").select_option(label="Picture 2: scan, page 3")
     href = card.locator(".marked image").get_attribute("href")
     shown = Image.open(io.BytesIO(base64.b64decode(href.partition(",")[2]))).resize(drawings[2].size)
@@ -298,16 +303,186 @@ def test_errors_name_the_file_the_key_and_the_server(page, demo_engine):
         page.fill("#key", "wrong")
         page.press("#key", "Enter")
         expect(page.locator("#notice")).to_contain_text("does not accept this API key")
-        # Without the right key this file cannot be checked until it is sent.
         with page.expect_response("**/preview"):
             page.set_input_files("#files", {"name": "$&notes.png", "mimeType": "image/png", "buffer": b"text"})
         page.fill("#key", "secret")
-        expect(ask(page, "What is this?").locator(".error")).to_contain_text("“$&notes.png” is not a readable JPEG")
-        page.get_by_role("button", name="Remove").click()
+        page.press("#key", "Enter")
+        expect(page.locator("#notice")).to_contain_text("“$&notes.png” is not a picture, a PDF or a video")
         add_files(page, cut_jpg=saved(picture(0, 224, 224), "JPEG")[:-900])
         expect(page.locator("#notice")).to_have_text("“cut.jpg” is truncated or damaged, and cannot be decoded.")
         expect(page.locator("#attached button")).to_have_count(0)
     expect(ask(page, "Hello").locator(".error")).to_contain_text("The server cannot be reached")
+
+
+def grey_pages(count):
+    """A TIFF whose nth page has a grey of 8 n."""
+    return pdfs.tiff(*(Image.new("L", (28, 28), 8 * number) for number in range(1, count + 1)))
+
+
+def expect_page(place, number):
+    expect(place.locator(".pager")).to_contain_text(f"page {number} of")
+    source = place.locator("img[aria-busy=false]").get_attribute("src")
+    shown = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
+    assert round(np.asarray(shown).mean() / 8) == number
+
+
+def sent_parts(page):
+    """A list that gets the last message's content of each request."""
+    sent = []
+    page.on(
+        "request",
+        lambda request: "chat/" in request.url and sent.append(request.post_data_json["messages"][-1]["content"]),
+    )
+    return sent
+
+
+def test_the_chosen_pages_are_shown_and_can_be_turned_and_enlarged_before_and_after_sending(page, api):
+    sent, composer, viewer = sent_parts(page), page.locator("#attached"), page.locator("dialog")
+    answering(page, "Yes.")
+    page.goto(api.url)
+    add_files(page, scan=grey_pages(9))
+    composer.get_by_label("Next page").click()
+    expect_page(composer, 2)
+    page.get_by_label("Pages, of 9").fill("3")
+    expect_page(composer, 3)
+    composer.get_by_label("Enlarge scan").click()
+    expect_page(viewer, 3)
+    assert viewer.locator("img").bounding_box()["height"] > 800
+    for _ in range(2):
+        page.keyboard.press("ArrowRight")
+    expect_page(viewer, 5)
+    viewer.get_by_label("Send this page").check()
+    keep_screenshot(page, "viewer")
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Pages, of 9")).to_have_value("3,5")
+
+    page.get_by_label("Pages, of 9").press("Enter")
+    expect(page.locator(".copy")).to_be_visible()
+    assert sent[0][0]["file"]["pages"] == "3,5"
+    question = page.locator(".user")
+    expect_page(question, 3)
+    question.get_by_label("Next page").click()
+    expect_page(question, 5)
+    keep_screenshot(page, "sent-pages")
+    question.get_by_label("Enlarge scan").click()
+    expect_page(viewer, 5)
+
+
+def test_a_document_that_is_added_before_the_key_gets_a_field_that_keeps_its_typing(page, demo_engine):
+    with serving(demo_engine, keys=("secret",)) as api:
+        page.goto(api.url)
+        with page.expect_response("**/preview"):
+            page.set_input_files("#files", {"name": "scan", "mimeType": "a/b", "buffer": grey_pages(12)})
+        page.fill("#key", "secret")
+        page.press("#key", "Enter")
+        field, held = page.get_by_label("Pages, of 12"), []
+        expect_page(page.locator("#attached"), 1)
+        page.route("**/preview", lambda route: held.append(route), times=1)
+        with page.expect_request("**/preview"):
+            page.set_input_files("#files", {"name": "other", "mimeType": "a/b", "buffer": grey_pages(2)})
+        field.press_sequentially("1")
+        held[0].continue_()
+        expect(page.get_by_label("Pages, of 2")).to_be_visible()
+        page.keyboard.type("1")
+        expect(field).to_have_value("11")
+
+
+def test_a_photo_whose_answer_is_stopped_is_sent_with_the_next_question(page, api):
+    sent, held = sent_parts(page), []
+    page.route("**/chat/completions", lambda route: held.append(route), times=1)
+    page.goto(api.url)
+    page.get_by_role("button", name="Describe").click()
+    with page.expect_request("**/chat/completions"):
+        page.click("#send")
+    page.fill("#question", "What colour is the square?")
+    page.click("#stop")
+    expect(page.locator(".unanswered")).to_contain_text("Left out of the chat")
+    expect(page.locator("#chat img")).to_have_count(0)
+    held[0].abort()
+    expect(ask(page).locator(".text")).to_have_text("It is yellow.")
+    assert sent[1][0] == sent[0][0]
+
+
+VIDEO = encoded(numbered_frames(6), "webm", "libvpx", rate=2)
+ANIMATION = gif(numbered_frames(4), 500)
+
+
+def test_videos_and_animations_are_sent_as_videos_and_can_be_played(page, api):
+    sent = sent_parts(page)
+    answering(page, "Bars.")
+    page.goto(api.url)
+    expect(page.locator("#welcome")).to_contain_text("a video")
+    add_files(page, clip_webm=VIDEO, bars_gif=ANIMATION)
+    expect(page.locator("#attached .pager .quiet")).to_have_text(["video, 3 s", "video, 2 s"])
+    expect(ask(page, "What is it?").locator(".facts")).to_contain_text(re.compile("clip.webm: 64.32.*bars.gif: 64.32"))
+    assert [part["type"] for part in sent[0]] == ["video_url", "video_url", "text"]
+    page.get_by_label("Enlarge clip.webm").click()
+    expect(page.locator("dialog video")).to_have_js_property("videoWidth", 64)
+    page.get_by_role("button", name="Close").click()
+    page.get_by_label("Enlarge bars.gif").click()
+    expect(page.locator("dialog img")).to_have_js_property("naturalWidth", 64)
+
+
+def test_without_video_the_page_offers_none_and_lets_the_user_choose_frames(page, demo_engine):
+    answering(page, "Bars.")
+    with serving(demo_engine, limit_mm_per_prompt={"video": 0}) as api:
+        page.goto(api.url)
+        expect(page.locator("#welcome")).to_contain_text("a picture or a PDF")
+        assert "video" not in page.get_attribute("#files", "accept")
+        add_files(page, clip_webm=VIDEO, bars_gif=ANIMATION)
+        expect(page.locator("#notice")).to_contain_text("“clip.webm” is a video, and this model takes none")
+        expect(page.get_by_label("Frames, of 4")).to_have_value("1")
+        page.get_by_label("Frames, of 4").fill("3")
+        expect(ask(page, "What is it?").locator(".facts")).to_contain_text("bars.gif, frame 3")
+
+
+@pytest.mark.parametrize(
+    "settings, advice",
+    [
+        (
+            {"limit_mm_per_prompt": {"image": 5}},
+            "A chat may hold 5 pictures, and each page counts as one. Choose fewer",
+        ),
+        ({"max_model_len": 64}, "the model takes 64. Choose fewer pages in a file's Pages field"),
+    ],
+    ids=["pictures", "context"],
+)
+def test_a_refusal_says_what_to_do_on_the_page(page, demo_engine, settings, advice):
+    with serving(demo_engine, **settings) as api:
+        page.goto(api.url)
+        add_files(page, scan=grey_pages(30))
+        error = ask(page, "Read it.").locator(".error")
+        expect(error).to_contain_text(advice)
+        expect(error).not_to_contain_text("_")
+        expect(page.get_by_label("Pages, of 30")).to_be_visible()
+
+
+def test_the_statistics_of_many_pages_are_folded(page, api):
+    answering(page, "Grey.")
+    page.goto(api.url)
+    add_files(page, scan=grey_pages(30))
+    facts = ask(page, "Read it.").locator(".facts")
+    summary, _total = facts.inner_text().splitlines()
+    assert summary.startswith("30 pictures, ")
+    facts.locator("summary").click()
+    expect(facts.locator("li:visible")).to_have_count(30)
+
+
+def test_doctags_are_shown_as_text_with_their_regions(page, api):
+    first = [f"<text><loc_2><loc_{y}><loc_40><loc_{y + 7}>*a* _b_</text>" for y in range(0, 48, 8)]
+    lines = ["<doctag>", *first[:-1], f"{first[-1]}<page_break>", "<title><loc_1><loc_1><loc_9><loc_9>Two</title>"]
+    answering(page, "".join(lines))
+    page.goto(api.url)
+    add_files(page, scan=grey_pages(2))
+    card = ask(page, "Convert this page to docling.")
+    assert card.locator(".text").text_content().splitlines() == lines
+    expect(card.locator("polygon")).to_have_count(6)
+    keep_screenshot(page, "doctags")
+    card.get_by_label("Enlarge the regions").click()
+    expect(page.locator("dialog polygon")).to_have_count(6)
+    page.keyboard.press("Escape")
+    card.locator("select").select_option(label="Picture 2: scan, page 2")
+    expect(card.locator("svg text")).to_have_text("title")
 
 
 MARKDOWN = """## Totals

@@ -44,8 +44,7 @@ def run_on_one_engine(job: FilesJob, engine: EngineClient, tasks: Iterator[FileT
     answerer = Answerer(engine, job.model)
 
     async def record(source: str, file: OpenFile, page: Page) -> None:
-        part = {"type": "file", "file": file.document, "pages": page.number}
-        answer = failure(page.error) if page.error else await answerer.answer_page(job.question, page, part)
+        answer = failure(page.error) if page.error else await answerer.answer_page(job.question, page, file.part(page))
         write({"source": source, **page.columns(), **answer})
 
     async def run() -> None:

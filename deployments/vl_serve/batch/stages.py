@@ -48,8 +48,11 @@ class PageWork:
     rendered: RenderedPage | None = None  # without its pixels
     shape: tuple[int, ...] = ()
     compressed: bytes = b""
+    animation: dict[str, Any] | None = None  # its part, since the engine decodes it
 
     def part(self) -> dict[str, Any]:
+        if self.animation:
+            return self.animation
         assert self.rendered
         pixels = np.frombuffer(pa.decompress(self.compressed, int(np.prod(self.shape)), _CODEC), np.uint8)
         return {"type": "image", "image": dataclasses.replace(self.rendered, pixels=pixels.reshape(self.shape))}
@@ -202,6 +205,8 @@ def _rendered(page: Page, file: OpenFile, options: MediaOptions) -> PageWork:
     if page.error:
         return PageWork(page)
     assert file.document and page.number
+    if file.frames > 1:
+        return PageWork(page, animation=file.part(page))
     try:
         rendered = with_retries(functools.partial(render_page, file.document, page.number, options, THE_FILE))
     except (RequestError, EngineError) as error:

@@ -16,6 +16,9 @@ from benchmarks.wide.runner import Case, Runner
 from benchmarks.wide.systems import Vllm, VlServe
 from benchmarks.wide.workloads import BASELINE, INTERFACES, OURS, VLLM, WORKLOADS
 
+# A baseline's default may refuse four images at once on a few cores.
+_PATIENT_QUEUE = ("--max-queue-delay-s", "3600")
+
 
 def existing(text: str) -> Path:
     if not Path(text).exists():
@@ -91,7 +94,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     output.mkdir(parents=True, exist_ok=True)
     if not args.report:
         systems: dict[str, VlServe | Vllm] = {OURS: VlServe(overrides=args.settings)}
-        systems |= {BASELINE: VlServe(args.baseline, args.settings)} if args.baseline else {}
+        systems |= {BASELINE: VlServe(args.baseline, args.settings, _PATIENT_QUEUE)} if args.baseline else {}
         systems |= {VLLM: Vllm(str(args.vllm), args.vllm_settings)} if args.vllm else {}
         systems = {name: system for name, system in systems.items() if args.only in (None, name)}
         checkpoints = Checkpoints(args.models.absolute(), args.reference_files)

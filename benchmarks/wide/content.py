@@ -50,9 +50,14 @@ def requests(workload: Workload, round_name: str, pages: Sequence[Path], png_mod
             "temperature": 0,
             "cache_salt": salt,
         }
-        body |= {"skip_special_tokens": False} if workload.reads_pages else {"ignore_eos": True}
+        if workload.ignore_eos:
+            body["ignore_eos"] = True
+        if workload.reads_pages:
+            body["skip_special_tokens"] = False  # vLLM would drop the DocTags
         if media and media.longest_edge:
             body["mm_processor_kwargs"] = {"size": {"longest_edge": media.longest_edge}}
+        if workload.schema == "same":
+            body["cache_salt"] = workload.name  # vl-serve keeps a compiled grammar for one salt
         if workload.schema:
             schema = _schema(rng if workload.schema == "new" else random.Random(0))
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "rows", "schema": schema}}

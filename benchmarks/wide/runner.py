@@ -127,12 +127,12 @@ class Runner:
 
     def _record_answers(self, workload: Workload, interface: str, name: str, number: int, timed: Timed) -> None:
         seconds, answers = timed
-        _check_work(workload, answers)
         if workload.reads_pages:
             answers = [
                 replace(answer, page=page.stem, has_text_layer=content.has_text_layer(page))
                 for answer, page in zip(answers, self.pages, strict=True)
             ]
+        check_work(workload, answers)
         value = {
             "tokens/s": sum(answer.output_tokens for answer in answers) / seconds,
             "pages/s": len(answers) / seconds,
@@ -157,10 +157,12 @@ class Runner:
         return self.output / f"{name.replace(' ', '-')}.log"
 
 
-def _check_work(workload: Workload, answers: Sequence[Answer]) -> None:
-    """A system that did less work than the others gets no figure."""
+def check_work(workload: Workload, answers: Sequence[Answer]) -> None:
+    """A system gets no figure for a round that was easier than it was meant to be."""
     for answer in answers:
-        if not workload.reads_pages and answer.output_tokens != workload.output_tokens:
+        if not workload.ignore_eos and answer.output_tokens >= workload.output_tokens:
+            raise NoAnswerError(f"The answer for {answer.page} hit the length limit. Drafts would predict its loop.")
+        if workload.ignore_eos and answer.output_tokens != workload.output_tokens:
             raise NoAnswerError(f"An answer had {answer.output_tokens} tokens, not {workload.output_tokens}.")
         if not workload.cached and answer.cached_tokens > _TEMPLATE_TOKENS:
             raise NoAnswerError(f"{answer.cached_tokens} tokens of a new prompt came from a cache.")

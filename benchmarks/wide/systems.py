@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,18 +40,18 @@ class VlServe:
 
     checkout: Path = THIS_CHECKOUT
     overrides: Mapping[str, Any] = field(default_factory=dict)
+    serve_flags: Sequence[str] = ()
 
     def launch(self, setup: Setup, checkpoints: Checkpoints) -> Launch:
-        settings, serving = {}, []
+        settings = {}
         if setup.random_weights:
             settings = _LIMITS | _QWEN_MEDIA | {"enable_speculation": False}  # they loop, and drafts would predict that
-            serving = ["--max-queue-delay-s", "3600"]  # on a few cores, four images are more than the default lets wait
         model, adapters = checkpoints.model(setup), checkpoints.adapters(setup)
         settings = settings | _adapter_settings(adapters) | dict(self.overrides)
         program, flags = [sys.executable, "-m", "vl_serve"], _flags(settings, adapters)
         sources = ":".join(str(self.checkout / folder) for folder in ("kernels", "engine", "deployments"))
         return Launch(
-            serve=[*program, "serve", model, *flags, *serving],
+            serve=[*program, "serve", model, *flags, *self.serve_flags],
             llm=_llm_command(sys.executable, "vl_engine", model, settings, adapters),
             batch=[*program, "batch", model, *flags],
             environment={"PYTHONPATH": sources},

@@ -55,7 +55,8 @@ class Workload:
     requests: int = 1  # in a round; of pages, one for each
     concurrency: int | None = None  # None: all at once
     prompt: int | str = 16  # a number of random words, each one token in Qwen's vocabulary, or the text itself
-    output_tokens: int = 1  # exactly; for a page, at most
+    output_tokens: int = 1
+    ignore_eos: bool = True  # otherwise an answer must end by itself, before `output_tokens`
     media: Media | None = None
     cached_words: int = 0  # before the prompt
     cached: bool = False  # the warm-up sends the media and `cached_words`, and every request repeats them
@@ -75,6 +76,7 @@ class Workload:
             requests=min(self.requests, 2),
             prompt=min(self.prompt, 16) if isinstance(self.prompt, int) else self.prompt,
             output_tokens=min(self.output_tokens, 4),
+            ignore_eos=True,
             media=replace(media, longest_edge=512) if media and media.kind in ("photo", "page") else media,
             cached_words=min(self.cached_words, 16),
         )
@@ -88,7 +90,13 @@ _THUMBNAIL, _IMAGE = Media("image", (224, 168)), Media("image", (896, 672))
 _ONE_TILE, _FIVE_TILES = Media("photo", (256, 256), longest_edge=512), Media("photo", (480, 560), longest_edge=1024)
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.05, "frequency_penalty": 0.1}
 _DESCRIBE = "Describe this photo in detail."
-_PAGES = {"figure": "pages/s", "prompt": "Convert this page to docling.", "output_tokens": 4096, "media": Media("page")}
+_PAGES = {
+    "figure": "pages/s",
+    "prompt": "Convert this page to docling.",
+    "output_tokens": 4096,
+    "ignore_eos": False,
+    "media": Media("page"),
+}
 
 WORKLOADS = (
     Workload("start-up", QWEN, ("chat", "llm"), "s to start", media=_THUMBNAIL),

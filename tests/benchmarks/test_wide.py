@@ -5,7 +5,9 @@ import pytest
 
 from benchmarks.wide import content, report, results
 from benchmarks.wide.__main__ import main
+from benchmarks.wide.interfaces import NoAnswerError
 from benchmarks.wide.results import Answer, Sample
+from benchmarks.wide.runner import check_work
 from benchmarks.wide.workloads import BASELINE, OURS, UNQUANTISED, VLLM, WORKLOADS
 from testbed import standins
 from vl_engine import LLM, SamplingParams
@@ -69,7 +71,7 @@ def test_systems_get_the_same_requests_and_only_cached_workloads_repeat_anything
     first, again, second = (content.requests(workload.toy(), name, [pdf], "demo") for name in "112")
     assert first == again
     different = 1 if workload.cached else len(first + second)
-    assert len({body["cache_salt"] for body in first + second}) == different
+    assert len({body["cache_salt"] for body in first + second}) == (1 if workload.schema == "same" else different)
     if workload.media:
         assert len({json.dumps(body["messages"][0]["content"][0]) for body in first + second}) == different
 
@@ -81,6 +83,15 @@ def test_a_page_as_a_png_gives_the_answer_of_its_pdf(pdf):
         of_pdf, of_png = (llm.chat(page, SamplingParams(temperature=0, logprobs=1))[0].outputs[0] for page in pages)
     assert of_png.token_ids == of_pdf.token_ids
     assert of_png.cumulative_logprob == pytest.approx(of_pdf.cumulative_logprob, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "workload, output_tokens, cached_tokens, reason",
+    [("pages", 4096, 0, "paper hit the length limit"), ("pages", 900, 1024, "from a cache"), ("text", 9, 0, "not 128")],
+)
+def test_a_loop_a_cache_hit_or_a_short_answer_gets_no_figure(workload, output_tokens, cached_tokens, reason):
+    with pytest.raises(NoAnswerError, match=reason):
+        check_work(BY_NAME[workload], [Answer("", 1142, output_tokens, cached_tokens, page="paper")])
 
 
 def test_ratios_are_of_medians_with_the_worst_first_and_higher_is_always_better():

@@ -106,7 +106,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
     family = SimpleNamespace(text_tokens=frozenset)
-    return Tokenizer(SimpleNamespace(processor_folder=folder, read_json=read_json, family=family))  # type: ignore[arg-type]
+    return Tokenizer(SimpleNamespace(tokenizer_folder=folder, read_json=read_json, family=family))  # type: ignore[arg-type]
 
 
 def read_pages(folder: Path, answers: str, tokenizer: Tokenizer) -> dict[str, RecordedPage]:

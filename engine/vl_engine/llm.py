@@ -181,7 +181,7 @@ class LLM:
         """transformers' tokenizer for the model, for scripts that write their own prompts."""
         from transformers import AutoTokenizer
 
-        return AutoTokenizer.from_pretrained(self._engine.checkpoint.processor_folder)
+        return AutoTokenizer.from_pretrained(self._engine.checkpoint.tokenizer_folder)
 
     def close(self) -> None:
         self._close()

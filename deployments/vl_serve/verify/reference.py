@@ -12,7 +12,7 @@ from urllib.request import url2pathname
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.image_utils import load_image
 
 from vl_engine.errors import StartupError
@@ -30,7 +30,7 @@ class TransformersModel:
         self._dtype, self._device, self._config = dtype, device, checkpoint.config
         family = reference_family(checkpoint.config)
         try:
-            self._processor = AutoProcessor.from_pretrained(checkpoint.processor_folder, **family.processor_options)
+            self._processor = _load_processor(checkpoint, family.processor_options)
             dtypes = {"": dtype, "text_config": dtype, "vision_config": vision_dtype(dtype)}  # as the engine has them
             config = AutoConfig.from_pretrained(checkpoint.folder)
             if checkpoint.overrides:
@@ -120,6 +120,19 @@ class TransformersModel:
                     undo.enter_context(module.register_forward_pre_hook(widen))
                     undo.enter_context(module.register_forward_hook(narrow))
             yield
+
+
+def _load_processor(checkpoint: Checkpoint, options: dict[str, Any]) -> Any:
+    """An adapter's folder may hold any of a processor's parts, and its base has the rest."""
+    if checkpoint.tokenizer_folder == checkpoint.image_processor_folder:
+        processor = AutoProcessor.from_pretrained(checkpoint.tokenizer_folder, **options)
+    else:
+        processor = AutoProcessor.from_pretrained(checkpoint.folder, **options)
+        processor.tokenizer = AutoTokenizer.from_pretrained(checkpoint.tokenizer_folder)
+        processor.image_processor = AutoImageProcessor.from_pretrained(checkpoint.image_processor_folder, **options)
+    if checkpoint.adapter:
+        processor.chat_template = checkpoint.chat_template
+    return processor
 
 
 def _timing(video: Media) -> dict[str, Any]:

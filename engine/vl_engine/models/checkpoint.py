@@ -1,7 +1,6 @@
 """A checkpoint's files, in a folder, on the hub or in S3."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +13,7 @@ from vl_engine.layers.quantization.schemes import SCALE_SUFFIXES
 from vl_engine.models.config import ModelConfig, PixelConfig, as_served
 from vl_engine.models.overrides import with_overrides
 from vl_engine.models.peft_format.config import CONFIG_FILE, AdapterConfig, AdapterError, AdapterFiles
+from vl_engine.models.processor_files import added_tokens, processor_configs, read_json, stored_templates
 from vl_engine.models.registry import family_of, parse_config
 from vl_engine.models.remote.hub import HubFiles
 from vl_engine.models.remote.s3 import S3Files
@@ -24,7 +24,7 @@ DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
 RECIPE_FILE = "recipe.yaml"  # in which llm-compressor lists what it did
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", RECIPE_FILE)
-_PROCESSOR_FILES = ("processor_config.json", "tokenizer_config.json", "chat_template.json")  # the ends of their names
+_VOCABULARY_FILES = ("tokenizer.json", "vocab.json")
 _RETRY_S = 60.0
 
 
@@ -33,32 +33,10 @@ def is_remote(model: str) -> bool:
     return not (model == "demo" or model.startswith((".", "/", "~")) or Path(model).exists())
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The content of one of a checkpoint's files, or an empty mapping if it has no such file."""
-    try:
-        return json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise StartupError(f"The checkpoint's {path.name} is not valid JSON: {error}") from None
-
-
-def added_tokens(folder: Path) -> dict[str, int]:
-    """The ids of the tokens that a tokenizer adds to its vocabulary. Its large file is read only if need be."""
-    if listed := read_json(folder / "tokenizer_config.json").get("added_tokens_decoder"):
-        return {token["content"]: int(token_id) for token_id, token in listed.items()}
-    return {token["content"]: token["id"] for token in read_json(folder / "tokenizer.json").get("added_tokens", ())}
-
-
-def processor_configs(folder: Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the image processor and of the video processor. Either may be empty."""
-    parts = read_json(folder / "processor_config.json")
-    image = parts.get("image_processor") or read_json(folder / "preprocessor_config.json")
-    return image, parts.get("video_processor") or read_json(folder / "video_preprocessor_config.json")
-
-
 class Checkpoint:
     """Opening one downloads its small files only; `weight_files` downloads the rest.
 
-    An adapter's folder opens as its base, with the `adapter` to merge in, and its own processor if it has saved one.
+    An adapter's folder opens as its base, with the `adapter` to merge in, and any part of a processor that it saved.
     """
 
     def __init__(
@@ -83,7 +61,7 @@ class Checkpoint:
             self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
             if not self.folder.is_dir():
                 raise StartupError(f"{model} is not a folder.")
-        self.processor_folder = self.folder  # with the tokenizer and the chat template
+        self.tokenizer_folder = self.image_processor_folder = self._template_folder = self.folder
         self.adapter: AdapterFiles | None = None
         if (self.folder / CONFIG_FILE).is_file() and not self._has_own_weights():
             self._open_base(model, download_dir, retry_s)
@@ -114,7 +92,7 @@ class Checkpoint:
         return checkpoint
 
     def read_json(self, name: str) -> dict[str, Any]:
-        return read_json((self.processor_folder if name.endswith(_PROCESSOR_FILES) else self.folder) / name)
+        return read_json((self.tokenizer_folder if name == "tokenizer_config.json" else self.folder) / name)
 
     def weight_files(self) -> list[Path]:
         for whole in _WEIGHT_FILES:
@@ -151,8 +129,14 @@ class Checkpoint:
         except AdapterError as error:
             raise error.naming(model) from None
         self.adapter = AdapterFiles(model, self.folder, config, self._remote.fetch if self._remote else None)
-        if not (any(self.folder.glob("*processor_config.json")) and (self.folder / "tokenizer_config.json").is_file()):
-            self.processor_folder = base.folder
+        has_vocabulary = any((self.folder / name).is_file() for name in _VOCABULARY_FILES)
+        if not (has_vocabulary and (self.folder / "tokenizer_config.json").is_file()):
+            self.tokenizer_folder = base.folder
+        if not processor_configs(self.folder)[0]:
+            self.image_processor_folder = base.folder
+        # A saved copy of the base's tokenizer brings that tokenizer's template, which may know no images.
+        if set(stored_templates(self.folder)[:1]) <= set(stored_templates(base.folder)):
+            self._template_folder = base.folder
         self.folder, self._remote = base.folder, base._remote
 
     def _missing(self, names: list[str]) -> list[str]:
@@ -170,8 +154,12 @@ class Checkpoint:
     @cached_property
     def pixels(self) -> PixelConfig:
         """As in transformers, the image processor's config stands in for a video processor's that is missing."""
-        image, video = processor_configs(self.processor_folder)
-        return self.family.parse_pixel_config(image, video or image)
+        image, video = processor_configs(self.image_processor_folder)
+        return self.family.parse_pixel_config(image, video or processor_configs(self.folder)[1] or image)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        return next(iter(stored_templates(self._template_folder)), None)
 
     def max_pixels(self, settings: InputSettings) -> int:
         """The most that a request may ask for."""
@@ -192,7 +180,7 @@ class Checkpoint:
         listed = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
         eos = self.read_json("tokenizer_config.json").get("eos_token")
         names = {*self.family.end_of_turn, eos["content"] if isinstance(eos, dict) else eos}
-        turn_ends = [token_id for name, token_id in added_tokens(self.processor_folder).items() if name in names]
+        turn_ends = [token_id for name, token_id in added_tokens(self.tokenizer_folder).items() if name in names]
         ids = frozenset([*(listed if isinstance(listed, list | tuple) else [listed]), *turn_ends])
         return frozenset(token_id for token_id in ids if token_id < self.config.vocab_size)
 

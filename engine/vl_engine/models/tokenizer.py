@@ -108,7 +108,7 @@ def _any_of(strings: Iterable[str]) -> str:
 
 def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
     whole, vocab, merges = (
-        checkpoint.processor_folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt")
+        checkpoint.tokenizer_folder / name for name in ("tokenizer.json", "vocab.json", "merges.txt")
     )
     if not whole.is_file() and not (vocab.is_file() and merges.is_file()):
         raise StartupError("The checkpoint needs tokenizer.json, or vocab.json and merges.txt.")

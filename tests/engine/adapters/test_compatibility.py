@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -53,7 +54,8 @@ def test_an_awq_base_takes_only_an_adapter_that_was_trained_on_one(add, folder):
 
 
 def test_llm_compressors_recipe_tells_a_rescaled_base(add, base_oracle, tmp_path):
-    base = shutil.copytree(base_oracle.model.name_or_path, tmp_path / "w8a8")
+    original = Path(base_oracle.model.name_or_path)
+    base = shutil.copytree(original, tmp_path / "w8a8" / original.name)  # the same name does not make it the same base
     (base / "recipe.yaml").write_text("default_stage:\n  default_modifiers:\n    GPTQModifier: {}\n")
     assert add(base).rank == 8
     (base / "recipe.yaml").write_text("default_stage:\n  default_modifiers:\n    SmoothQuantModifier: {}\n")
@@ -81,3 +83,15 @@ def test_a_token_of_its_own_is_refused(add, base_oracle, folder):
     tokenizer.save_pretrained(folder)
     with pytest.raises(RequestError, match="adds the token <total>"):
         add()
+
+
+def test_as_the_model_it_keeps_each_part_of_a_processor_that_it_has(base_oracle, tmp_path):
+    adapted(base_oracle, tmp_path, target_modules=["q_proj"])
+    base = Checkpoint(base_oracle.model.name_or_path)
+    (tmp_path / "chat_template.jinja").write_text(TEMPLATE)
+    merged = Checkpoint(str(tmp_path))
+    assert (merged.chat_template, merged.pixels, merged.tokenizer_folder) == (TEMPLATE, base.pixels, base.folder)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "preprocessor_config.json").write_text('{"max_pixels": 50176}')
+    merged = Checkpoint(str(tmp_path))
+    assert (merged.chat_template, merged.pixels.max_pixels) == (base.chat_template, 50176)

@@ -15,8 +15,8 @@ from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.tools import inline_tools
 from vl_engine.inputs.prompts.unread import refuse_unread
-from vl_engine.models.chat_templates import given_template, stored_templates
 from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.models.processor_files import given_template
 from vl_engine.models.tokenizer import Tokenizer, unshield
 
 _END = "\udffe"  # marks where the final message's text ends; no accepted input holds a lone surrogate
@@ -38,7 +38,7 @@ class ChatTemplate:
         environment.globals |= {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
         self._reserved = {"messages", "tools", "add_generation_prompt", "chat_template", *tokens, *environment.globals}
 
-        source = given_template(override) if override else next(iter(stored_templates(checkpoint.processor_folder)), "")
+        source = given_template(override) if override else checkpoint.chat_template
         try:
             self._template = environment.from_string(source) if source else None
             self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source or ""))

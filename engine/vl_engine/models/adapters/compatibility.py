@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.chat_templates import given_template, stored_templates
-from vl_engine.models.checkpoint import RECIPE_FILE, Checkpoint, added_tokens, processor_configs
+from vl_engine.models.checkpoint import RECIPE_FILE, Checkpoint
 from vl_engine.models.peft_format.config import AdapterConfig, AdapterError
+from vl_engine.models.processor_files import added_tokens, given_template, processor_configs, stored_templates
 
 PROCESSOR_FILES = (
     "chat_template.json",
@@ -28,8 +28,8 @@ def check_base(config: AdapterConfig, checkpoint: Checkpoint, settings: EngineSe
     recipe = checkpoint.folder / RECIPE_FILE
     steps = recipe.read_text(errors="replace") if recipe.is_file() else ""
     rescaling = re.search("awq|smoothquant", f"{method} {steps}", re.IGNORECASE)
-    trained_on, served = (PurePosixPath(name).name.lower() for name in (config.base, settings.model))
-    if rescaling and trained_on != served and rescaling[0].lower() not in trained_on:
+    is_this_base = Path(config.base).resolve() == Path(settings.model).resolve()  # equal hub ids resolve alike too
+    if rescaling and not is_this_base and rescaling[0].lower() not in Path(config.base).name.lower():
         raise AdapterError(
             f"was trained on {config.base or 'an unnamed base'}, and this base's layers were rescaled by "
             f"{rescaling[0].upper()}, which would change its answers. Serve it on a GPTQ, FP8 or unquantised base. "
@@ -40,17 +40,19 @@ def check_base(config: AdapterConfig, checkpoint: Checkpoint, settings: EngineSe
 def check_processor(folder: Path, checkpoint: Checkpoint, settings: EngineSettings) -> None:
     """Trainers save their processor beside an adapter. It must be the base's, or the one that the server is set to."""
     served = [given_template(settings.chat_template)] if settings.chat_template else []
-    known = {template.strip() for template in (*served, *stored_templates(checkpoint.processor_folder))}
+    known = {
+        template.strip() for template in (*served, checkpoint.chat_template or "", *stored_templates(checkpoint.folder))
+    }
     if (own := stored_templates(folder)) and own[0].strip() not in known:
         raise AdapterError(
             f"has a chat template of its own, and all adapters share the server's. {_ALONE}, set chat_template to "
             "its template, or delete the template from its folder"
         )
-    if tokens := sorted(added_tokens(folder).keys() - added_tokens(checkpoint.processor_folder).keys()):
+    if tokens := sorted(added_tokens(folder).keys() - added_tokens(checkpoint.tokenizer_folder).keys()):
         raise AdapterError(f"adds the token {tokens[0]} to the tokenizer, which all adapters share. {_ALONE}")
     image, video = processor_configs(folder)
     if image:
-        _check_pixels(checkpoint, settings, image, video or processor_configs(checkpoint.processor_folder)[1])
+        _check_pixels(checkpoint, settings, image, video or processor_configs(checkpoint.folder)[1])
 
 
 def _check_pixels(checkpoint: Checkpoint, settings: EngineSettings, image: dict, video: dict) -> None:

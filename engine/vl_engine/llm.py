@@ -25,7 +25,7 @@ from vl_engine.lora_request import LoRARequest, OpenAdapters
 from vl_engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from vl_engine.protocol.logprobs import Logprobs
 from vl_engine.protocol.request import Prompt, SchedulingClass
-from vl_engine.sampling_params import NEUTRAL, SamplingParams
+from vl_engine.sampling_params import SamplingParams, default_values
 
 # Keywords of vLLM's `generate` and `chat`: the values that ask for nothing, and what to do about any other.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
@@ -174,8 +174,7 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without SamplingParams uses."""
-        defaults = self._frontend.builder.sampling_defaults
-        return SamplingParams(**{name: defaults.get(name, value) for name, value in NEUTRAL.items()})
+        return SamplingParams(**default_values(self._frontend.builder.sampling_defaults))
 
     def get_tokenizer(self) -> Any:
         """transformers' tokenizer for the model, for scripts that write their own prompts."""

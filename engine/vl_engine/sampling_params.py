@@ -202,11 +202,24 @@ class SamplingParams:
         return (self.stop,) if isinstance(self.stop, str) and self.stop else tuple(self.stop or ())
 
 
-def greedy_as_temperature(defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Rewrites defaults that choose greedy decoding by `top_k` or `top_p`, and would undo a request's temperature."""
-    is_greedy = {"top_k": defaults.get("top_k") == 1, "top_p": defaults.get("top_p", 1) <= _GREEDY_TOP_P}
-    cutoffs = {name: NEUTRAL[name] for name in is_greedy if is_greedy[name]}
-    return {**defaults, **cutoffs, "temperature": 0.0} if cutoffs else dict(defaults)
+def overlay_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` over `defaults`. If it asks for sampling, a default that leaves one token no longer undoes that."""
+    greedy = _greedy_cutoffs(defaults)
+    # Many clients always send a top_p of 1.
+    asks_to_sample = "temperature" in given or "top_k" in given or given.get("top_p", 1) < 1
+    return {**defaults, **(greedy if asks_to_sample else {}), **given}
+
+
+def default_values(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The five options. Greedy decoding is written as a temperature of 0, so that a new temperature is enough."""
+    values = {name: defaults.get(name, value) for name, value in NEUTRAL.items()}
+    return values | greedy | {"temperature": 0.0} if (greedy := _greedy_cutoffs(values)) else values
+
+
+def _greedy_cutoffs(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that leave one token, each with its neutral value."""
+    is_greedy = {"top_k": options.get("top_k") == 1, "top_p": options.get("top_p", 1) <= _GREEDY_TOP_P}
+    return {name: NEUTRAL[name] for name in is_greedy if is_greedy[name]}
 
 
 def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int, room: int) -> SamplingParams:
@@ -214,7 +227,9 @@ def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int
 
     `room` is the context left for the answer.
     """
-    values = {name: defaults.get(name, value) for name, value in NEUTRAL.items() if getattr(params, name) is None}
+    given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
+    overlaid = overlay_defaults(defaults, given)
+    values = {name: overlaid.get(name, value) for name, value in NEUTRAL.items()}
     for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
         if token_ids := getattr(params, name):
             _check_each(name, token_ids, Integral, 0, vocab_size - 1, "Each token id in ")

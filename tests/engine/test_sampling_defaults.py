@@ -46,7 +46,10 @@ def test_an_answer_runs_to_the_end_of_the_context_unless_max_tokens_is_given(llm
         ({"top_p": 0.001, "top_k": 50}, {}, {"temperature": 1}, (1, 50, 1)),
         ({"top_k": 1}, {"temperature": 0.7}, {}, (0.7, 0, 1)),
         ({}, {"top_k": 1, "temperature": 0.1}, {"temperature": 1}, (1, 0, 1)),
-        ({"temperature": 0.7}, {"top_k": 1}, {}, (0, 0, 1)),
+        ({"temperature": 0.7}, {"top_k": 1}, {}, (0.7, 1, 1)),
+        ({"top_k": 1, "temperature": 1.0}, {}, {"top_k": 50}, (1, 50, 1)),
+        (QWEN, {}, {"top_k": 50}, (0.1, 50, 1)),
+        (QWEN, {}, {"top_p": 1}, (0.1, 1, 1)),
         ({"temperature": 0.7, "top_k": 20, "top_p": 0.8}, {}, {"temperature": 1}, (1, 20, 0.8)),
     ],
 )

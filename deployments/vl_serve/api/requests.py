@@ -23,7 +23,7 @@ from pydantic import model_validator as validator
 
 from vl_engine.config.declaration import suggestion
 from vl_engine.errors import RequestError
-from vl_engine.inputs.prompts.unread import advice_for
+from vl_engine.inputs.prompts.unread import advice_for, is_empty
 from vl_engine.protocol.request import Request
 from vl_engine.sampling_params import MAX_LOGPROBS, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from vl_serve.api import unknown_fields
@@ -59,6 +59,11 @@ def _has_long_list(fields: Mapping[str, Any]) -> bool:
     lists = [value for value in fields.values() if isinstance(value, list | dict)]
     nested = [value for value in lists if isinstance(value, list) and value and isinstance(value[0], list)]
     return len(fields) + sum(map(len, lists)) > _INLINE_ITEMS or bool(nested)
+
+
+def unshared_salt() -> str:
+    """For the routes that count tokens, so that their speed tells nothing of the files that others have sent."""
+    return secrets.token_hex(16)
 
 
 def only(*harmless: Any, problem: str = "is not supported; leave it out") -> tuple[AfterValidator, WithJsonSchema]:
@@ -231,6 +236,11 @@ class ModelRequest(RequestFields):
 
     model: str | None = Field(None, description="One of the names in /v1/models. It may be left out.")
 
+    @classmethod
+    async def read(cls, values: Mapping[str, Any]) -> Self:
+        """`parse`, off the event loop if that takes time."""
+        return await asyncio.to_thread(cls.parse, values) if _has_long_list(values) else cls.parse(values)
+
     @property
     def ignored_fields(self) -> list[str]:
         return list(self.model_extra or ())
@@ -242,7 +252,7 @@ class ModelRequest(RequestFields):
             raise _UnknownFieldError(names[most], f"At most {most} unknown fields are ignored.")
         effective = known - {name for name, field in cls.model_fields.items() if field.description == _NO_EFFECT}
         for name in names:
-            if name in cls.FOREIGN_OPTIONS:
+            if name in cls.FOREIGN_OPTIONS and not is_empty(unknown[name]):
                 raise _UnknownFieldError(name, f"Use {cls.FOREIGN_OPTIONS[name]}.")
             if intended := unknown_fields.intended_field(name, effective):
                 raise _UnknownFieldError(name, f"Did you mean {intended!r}?")
@@ -291,6 +301,7 @@ class GenerationRequest(ModelRequest):
     repetition_detection: LoopRule | None = Field(None, description="Ends an answer that loops. true suits documents.")
     thinking_token_budget: Integer | None = Field(None, description="The most tokens of reasoning. -1 sets no limit.")
     enable_thinking: bool | None = None
+    think: bool | None = Field(None, description="Ollama's name for enable_thinking.")
     include_reasoning: bool | None = Field(None, description="false leaves the reasoning out of a chat's response.")
     prediction: Prediction | None = Field(None, description="Text that the answer may repeat. It changes only speed.")
 
@@ -329,11 +340,6 @@ class GenerationRequest(ModelRequest):
     vllm_xargs: Annotated[Any, *only({})] = None
     do_preprocess: Annotated[Any, *only(True)] = None
 
-    @classmethod
-    async def read(cls, values: Mapping[str, Any]) -> Self:
-        """`parse`, off the event loop if that takes time."""
-        return await asyncio.to_thread(cls.parse, values) if _has_long_list(values) else cls.parse(values)
-
     @property
     def end_user(self) -> str:
         """Empty if the request names none. Front ends send numbers and objects as well as strings."""
@@ -342,7 +348,9 @@ class GenerationRequest(ModelRequest):
 
     def _effort(self) -> tuple[str, Effort | None]:
         """The reasoning that is asked for, with the name of the field that asks."""
-        return "enable_thinking", None if self.enable_thinking is None else "high" if self.enable_thinking else "none"
+        name = "think" if self.enable_thinking is None else "enable_thinking"
+        thinks = getattr(self, name)
+        return name, None if thinks is None else "high" if thinks else "none"
 
     def check_reasoning(self, requests: Sequence[Request]) -> None:
         """Refuses to answer without reasoning a request that asks for some."""
@@ -504,8 +512,7 @@ class TokenizeRequest(ModelRequest, TemplateOptions):
         return prompt
 
     def template_arguments(self) -> dict[str, Any]:
-        """With a salt of its own, so that the speed of counting tells nothing of the files that others have sent."""
-        return super().template_arguments() | {"cache_salt": secrets.token_hex(16)}
+        return super().template_arguments() | {"cache_salt": unshared_salt()}
 
 
 class PreviewRequest(ModelRequest):

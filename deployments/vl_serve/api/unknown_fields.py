@@ -31,7 +31,6 @@ FOREIGN_OPTIONS = {
     **dict.fromkeys(("input_ids", "prompt_token_ids"), "token ids as the prompt of /v1/completions"),
     **dict.fromkeys(("messages", "tools", "logprobs", "top_logprobs"), "/v1/chat/completions"),
     **dict.fromkeys(("repeat_penalty", "no_repeat_ngram_size"), "repetition_penalty"),
-    "think": "enable_thinking",
     "random_seed": "seed",
     "bad_words_ids": "bad_words",
 }

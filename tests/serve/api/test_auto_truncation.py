@@ -95,3 +95,12 @@ def test_a_task_that_can_never_fit_is_dropped_only_if_the_user_has_asked_somethi
         assert "Go on." in ask([huge, {"role": "assistant", "content": "Done."}, GO_ON])[1]
         error = api.refusal({"input": [huge, *steps(2)], "truncation": "auto"}, RESPONSES)
         assert "maximum context length" in error["message"]
+
+
+def test_a_task_that_follows_a_greeting_outlasts_the_screenshots_that_come_as_the_users(demo_engine):
+    greeting = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Hello."}]
+    loop = steps(20)
+    screens = [item for at in range(0, 40, 2) for item in (*loop[at : at + 2], {"role": "user", "content": "See."})]
+    with truncating(demo_engine) as (_, ask):
+        kept, text, _ = ask([*greeting, TASK, *screens])
+        assert kept[0] > 0 and "The task." in text

@@ -27,6 +27,8 @@ def seen(messages):
         {"content": [IMAGE | {"text": "What?"}]},
         {"content": [{"text": "What?", "image": URL}]},
         {"content": [IMAGE | {"text": "", "cache_control": {"type": "ephemeral"}}, {"text": "What?", "image": ""}]},
+        {"content": [IMAGE | {"mimeType": "image/png", "alt": "A", "providerOptions": {"a": 1}}, "What?"]},
+        {"content": [IMAGE, "What?"], "parsed": {"type": "document", "url": URL}, "sender": {"avatar": URL}},
         {"content": [IMAGE, "What?"], "images": [], "id": "m1", "timestamp": 5, "has_image": True},
     ],
 )
@@ -53,6 +55,10 @@ def test_an_assistants_refusal_and_ollamas_thinking_are_read():
         ({"imageUrls": ["https://example.com/a.png"]}, "imageUrls"),
         ({"files": [{"id": "f"}]}, "files"),
         ({"experimental_attachments": [URL]}, "experimental_attachments"),
+        ({"experimental_attachments": [{"url": "https://example.com/a"}]}, "experimental_attachments"),
+        ({"additional_kwargs": {"images": [URL]}}, "additional_kwargs"),
+        ({"source": {"type": "base64", "data": "AAAA"}}, "source"),
+        ({"pageImage": "https://example.com/a"}, "pageImage"),
         ({"extra": [IMAGE]}, "extra"),
         ({"scan": picture(0)}, "scan"),
         ({"parts": [{"text": "More."}]}, "parts"),
@@ -106,6 +112,7 @@ def test_content_beside_the_prompt_is_refused_on_every_route(api, path):
     for name, value in fields.items():
         assert api.refusal(BODIES[path] | {name: value}, path)["param"] == name
     harmless = {"files": [], "image": "", "image_generation": False, "base_url": "x", "document_id": "7"}
+    harmless |= {"options": {}, "format": "", "images": [], "think": False, "callback_url": "https://example.com"}
     assert api.post(path, json=BODIES[path] | harmless | {"max_tokens": 1}).status_code == 200
 
 
@@ -136,5 +143,6 @@ def test_each_route_names_what_it_would_not_read(api, path, body, param):
 
 
 def test_responses_read_a_messages_images(api):
-    answer = api.post(RESPONSES, json={"input": [HELLO[0] | {"images": [URL]}], "max_output_tokens": 1})
+    options = {"image": {"context_compression": "auto"}}
+    answer = api.post(RESPONSES, json={"input": [HELLO[0] | {"images": [URL]}], "max_output_tokens": 1} | options)
     assert len(answer.json()["media"]) == 1

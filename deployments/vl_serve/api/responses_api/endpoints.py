@@ -2,14 +2,13 @@
 
 import asyncio
 import dataclasses
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.history import most_messages
 from vl_serve.api.formatter import Formatter
-from vl_serve.api.requests import attribute_grammar_errors_to
+from vl_serve.api.requests import attribute_grammar_errors_to, unshared_salt
 from vl_serve.api.responses_api import shapes
 from vl_serve.api.responses_api.formatter import ResponsesFormatter
 from vl_serve.api.responses_api.request import ResponsesRequest
@@ -33,8 +32,7 @@ async def count_input_tokens(service: Service, fields: ResponsesRequest) -> shap
     service.model_name(fields.model)
     service.max_model_len()
     transcript, conversation = await asyncio.to_thread(_read, service, fields)
-    # A salt of its own, so that the speed of counting tells nothing of the files that others have sent.
-    conversation = dataclasses.replace(conversation, cache_salt=secrets.token_hex(16), end_user="")
+    conversation = dataclasses.replace(conversation, cache_salt=unshared_salt(), end_user="")
     with transcript.naming_fields():
         prompt = await service.frontend.builder.build(conversation)
     return {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}

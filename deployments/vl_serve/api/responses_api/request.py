@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.conversation import AutoTruncation
+from vl_engine.inputs.prompts.unread import holds_content
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_serve.api.requests import (
     Absent,
@@ -65,6 +66,7 @@ class ResponsesRequest(ConversationRequest):
     max_tool_calls: Ignored = None  # it limits OpenAI's hosted tools alone
     access_programs: Ignored = None
     storage_routing: Ignored = None
+    image: Ignored = None  # OpenAI's options for keeping images
 
     previous_response_id: Annotated[Any, *only(problem=_STATELESS)] = None
     conversation: Annotated[Any, *only(problem=_STATELESS)] = None
@@ -76,6 +78,13 @@ class ResponsesRequest(ConversationRequest):
     n: Annotated[Any, *only(1)] = None
     prompt_logprobs: Absent = None
     return_token_ids: Off = None
+
+    @field_validator("image")
+    @classmethod
+    def _no_picture(cls, value: Any) -> Any:
+        if value and (not isinstance(value, dict) or holds_content("image", value)):
+            raise ValueError("would not reach the model. Put it in an input_image part of input")
+        return value
 
     @field_validator("max_output_tokens")
     @classmethod

@@ -29,7 +29,7 @@ from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 from vl_engine.protocol.request import Choice, Media, Prompt, Request
-from vl_engine.sampling_params import SamplingParams, fit_to_room, greedy_as_temperature, resolve
+from vl_engine.sampling_params import SamplingParams, fit_to_room, overlay_defaults, resolve
 
 _SLICE_CHARACTERS = 2**15  # a long text's tokens are counted a slice at a time
 _CUT_TOKENS = 16  # more than the tokens that a cut between two slices adds
@@ -47,8 +47,7 @@ class PromptBuilder:
         self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
         self._settings, self._config, self._tokenizer = settings, checkpoint.config, tokenizer
         defaults = checkpoint.sampling_defaults if settings.generation_config == "auto" else {}
-        overrides = settings.override_generation_config
-        self.sampling_defaults = greedy_as_temperature(defaults) | greedy_as_temperature(overrides)
+        self.sampling_defaults = overlay_defaults(defaults, settings.override_generation_config)
         self._template = ChatTemplate(checkpoint, tokenizer, settings.chat_template)
         self.media = MediaLoader(settings, checkpoint, trusted)
         self._grammars = GrammarChecker(settings)

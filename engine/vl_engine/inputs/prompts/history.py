@@ -4,6 +4,7 @@ A step is a user's message, or an assistant's together with the results of its c
 """
 
 from collections.abc import Awaitable, Callable, Sequence
+from itertools import groupby
 from typing import TypeGuard
 
 from vl_engine.errors import PromptTooLargeError, RequestError
@@ -39,6 +40,17 @@ def task_of(roles: Sequence[Role]) -> list[int]:
     return [index for index in asked if index < first_answer] or asked[:1]
 
 
+def latest_task_of(roles: Sequence[Role]) -> list[int]:
+    """The newest run of the user's messages that follows an answer, and not the result of a call."""
+    task: list[int] = []
+    previous = None
+    for role, run in groupby((index for index, role in enumerate(roles) if role != "system"), roles.__getitem__):
+        if role == "user" and previous == "assistant":
+            task = list(run)
+        previous = role
+    return task
+
+
 def kept_messages(roles: Sequence[Role], start: int, task: Sequence[int]) -> tuple[int, ...]:
     """Those from `start` on, with the system messages, the task, and the user's message that `start` answers."""
     question = [index for index in range(start + 1) if roles[index] == "user"][-1:]
@@ -52,7 +64,8 @@ async def build_newest(conversation: Conversation, build: Build, context: int, a
     A file that cannot be read is an error only in a step that might have been kept.
     """
     roles = [message["role"] for message in conversation.messages]
-    starts, task = step_starts(roles), task_of(roles)
+    starts, latest_task = step_starts(roles), latest_task_of(roles)
+    task = task_of(roles) + latest_task
     longest = context - (answer_tokens or min(context // _ANSWER_SHARE, _ANSWER_TOKENS))
     failures: dict[tuple[int, ...], RequestError] = {}
 
@@ -68,11 +81,12 @@ async def build_newest(conversation: Conversation, build: Build, context: int, a
     def fits(outcome: Prompt | RequestError) -> TypeGuard[Prompt]:
         return isinstance(outcome, Prompt) and len(outcome.token_ids) <= longest
 
-    if fits(best := await attempt(0)):
-        return best
-    if isinstance(best := await attempt(starts[-1]), PromptTooLargeError):
-        task = []  # it stays if it is also the user's last message
-        best = await attempt(starts[-1])
+    # The shortest comes first, so that the files which must stay are the first to be read.
+    best = await attempt(starts[-1])
+    for smaller_task in (latest_task, []):  # the user's last message stays in any case
+        if isinstance(best, PromptTooLargeError):
+            task = smaller_task
+            best = await attempt(starts[-1])
     if isinstance(best, RequestError):
         raise best
     if len(best.token_ids) > longest:  # no history leaves that room, so older steps and the answer share what is left
@@ -80,7 +94,7 @@ async def build_newest(conversation: Conversation, build: Build, context: int, a
 
     too_old, oldest, obstacle = -1, len(starts) - 1, None
     while oldest - too_old > 1:
-        middle = (too_old + oldest) // 2
+        middle = 0 if too_old < 0 else (too_old + oldest) // 2  # most conversations fit whole
         if fits(outcome := await attempt(starts[middle])):
             oldest, best = middle, outcome
         else:

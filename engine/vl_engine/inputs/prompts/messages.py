@@ -10,7 +10,7 @@ from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import LOW_DETAIL_PIXELS, OPTION_NAMES, PromptOptions
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, MessageToolCall, Role
-from vl_engine.inputs.prompts.unread import LONGEST_NAME, is_empty, refuse_unread
+from vl_engine.inputs.prompts.unread import LONGEST_NAME, REASONING_KEYS, is_empty, plain_name, refuse_unread
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 
 PARTS_PER_MESSAGE = 8  # on average, at the limit on messages
@@ -33,13 +33,13 @@ _MEDIA_PARTS: dict[str, Literal["image", "video"]] = {
 _BASE64 = "data:;base64,"
 _LONGEST_PATH = 4096  # characters
 _FILE_SOURCES = ("file_data", "file_url", "url", "path")
-_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")  # the last is Ollama's
 _MESSAGE_KEYS = ("content", "images", "tool_calls")
 _MEDIA_OPTIONS = OPTION_NAMES | {"detail"}
 # What clients write beside a file for their own use, or for other servers' caches.
-_MEDIA_LABELS = frozenset(
-    {"type", "id", "uuid", "index", "name", "filename", "format", "mime_type", "media_type", "metadata", "extras"}
-    | {"cache_control", "prompt_cache_breakpoint"}
+_MEDIA_LABELS = frozenset(  # by `plain_name`
+    {"type", "id", "uuid", "index", "name", "filename", "alt", "title", "width", "height", "format"}
+    | {"mimetype", "mediatype", "contenttype", "modalities", "metadata", "extras", "provideroptions", "providerdata"}
+    | {"providermetadata", "cachecontrol", "promptcachebreakpoint"}
 )
 
 
@@ -70,7 +70,7 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     for name in ("function_call", "audio"):
         if name in raw:
             raise RequestError(f"{param}.{name} is not supported.", f"{param}.{name}")
-    refuse_unread(raw, (*_MESSAGE_KEYS, "refusal", *_REASONING_KEYS) if role == "assistant" else _MESSAGE_KEYS, param)
+    refuse_unread(raw, (*_MESSAGE_KEYS, "refusal", *REASONING_KEYS) if role == "assistant" else _MESSAGE_KEYS, param)
     parts: list[ContentPart] = []
     for index, image in enumerate(as_list(raw.get("images", []), f"{param}.images")):
         parts += _listed_image(image, options, media, f"{param}.images[{index}]")
@@ -90,7 +90,7 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     for key in ("name", "tool_call_id"):
         if key in raw:
             message[key] = as_text(raw[key], f"{param}.{key}")
-    if role == "assistant" and (keys := [key for key in _REASONING_KEYS if raw.get(key)]):
+    if role == "assistant" and (keys := [key for key in REASONING_KEYS if raw.get(key)]):
         message["reasoning_content"] = as_text(raw[keys[0]], f"{param}.{keys[0]}")
         if other := next((key for key in keys if raw[key] != raw[keys[0]]), None):
             raise RequestError(f"{param}.{other} differs from its {keys[0]}. Give one of them.", f"{param}.{other}")
@@ -156,7 +156,7 @@ def _check_media_keys(part: dict[str, Any], source: Any, options: frozenset[str]
     """Any other key may be a second file, or an option that chooses what the model sees."""
     for key, value in part.items():
         repeats_source = isinstance(value, str) and isinstance(source, str) and value == source
-        if key not in options and key not in _MEDIA_LABELS and not is_empty(value) and not repeats_source:
+        if key not in options and plain_name(key) not in _MEDIA_LABELS and not is_empty(value) and not repeats_source:
             name = str(key)[:LONGEST_NAME]
             advice = suggestion(name, options - part.keys())
             advice = advice or f"A part has one file, and may have the options {', '.join(sorted(options))}."
@@ -166,8 +166,8 @@ def _check_media_keys(part: dict[str, Any], source: Any, options: frozenset[str]
 def _with_inner(part: dict[str, Any], inner: Any, param: str) -> dict[str, Any]:
     """A part's fields together with those of its inner object."""
     fields = as_object(inner, param)
-    for key in (fields.keys() & part.keys()) - _MEDIA_LABELS:
-        if str(fields[key]) != str(part[key]):
+    for key in fields.keys() & part.keys():
+        if plain_name(key) not in _MEDIA_LABELS and str(fields[key]) != str(part[key]):
             raise RequestError(f"{param} and the part around it differ in {key}. Give it once.", param)
     return part | fields
 
@@ -193,7 +193,7 @@ def _file_source(part: dict[str, Any], param: str) -> tuple[Any, dict[str, Any],
     if "file_id" in part:
         message = f"{param}.file_id is not supported: this server stores no files. Give file_data or file_url."
         raise RequestError(message, f"{param}.file_id")
-    given = [field for field in ("file", *_FILE_SOURCES) if field in part]
+    given = [field for field in ("file", *_FILE_SOURCES) if not is_empty(part.get(field, ""))]
     if len(given) != 1:
         raise RequestError(f"{param} must give either file_data or file_url.", param)
     source = part.pop(given[0])

@@ -26,3 +26,8 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     # A copy, as a view would keep a whole mapped checkpoint file alive.
     own_bias = None if bias is None else bias.detach().clone()
     return lambda x: product(x, packed, own_bias, "none", [], "")
+
+
+def in_float32(product: Linear) -> Linear:
+    """For inputs of any type."""
+    return lambda x: product(x) if x.dtype is torch.float32 else product(x.float()).to(x.dtype)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vl_kernels.linear import Linear
+from vl_kernels.linear import Linear, in_float32, prepare_linear
 from vl_kernels.shapes import WeightFormat
 
 FP8 = torch.float8_e4m3fn
@@ -63,8 +63,13 @@ class QuantizedMatrix:
         return values.narrow(1, 0, inputs)
 
 
-# (matrix, bias in the model's type) -> the layer, which keeps the matrix packed
+# (matrix, bias in the model's type) -> the layer
 PrepareQuantized = Callable[[QuantizedMatrix, Tensor | None], Linear]
+
+
+def prepare_dequantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
+    """For a CPU without a kernel for packed weights, where dequantising at every call would take most of a step."""
+    return in_float32(prepare_linear(matrix.dequantized(), None if bias is None else bias.float()))
 
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:

@@ -11,7 +11,13 @@ from vl_kernels.selection.comparison import RandomInputs
 from vl_kernels.selection.quantized_cases import random_matrix
 
 CPU, KERNELS = torch.device("cpu"), cpu.KERNELS
-FORMATS = [WeightFormat("int4", 128), WeightFormat("int4"), WeightFormat("int8", 32), WeightFormat("fp8", 128)]
+FORMATS = [
+    WeightFormat("int4", 128),
+    WeightFormat("int4"),
+    WeightFormat("int4", 96),
+    WeightFormat("int8", 32),
+    WeightFormat("fp8", 128),
+]
 pytestmark = pytest.mark.skipif(bool(library.why_unavailable()), reason="needs the Numba kernels")
 
 
@@ -63,13 +69,14 @@ def test_weights_are_kept_in_the_narrowest_type_that_holds_every_one(step, store
 
 
 @pytest.mark.parametrize("weight_format", FORMATS, ids=str)
-def test_packed_weights_give_the_bits_of_dequantised_ones_in_any_batch(weight_format):
+def test_a_product_with_packed_weights_is_right_and_a_row_does_not_depend_on_its_batch(weight_format):
     matrix = random_matrix(weight_format, 100, 1567, RandomInputs(torch.float32))
     bias, x = torch.randn(100), torch.randn(150, 1567)
     layer = KERNELS.prepare_quantized[weight_format.kind](matrix, bias)
-    expected = KERNELS.prepare_linear(matrix.dequantized(), bias)(x)
-    for count in (*range(9), 150):
-        assert torch.equal(layer(x[:count]), expected[:count])
+    whole, exact = layer(x), x.double() @ matrix.dequantized().double().T + bias
+    torch.testing.assert_close(whole.double(), exact, rtol=0, atol=2e-6 * exact.abs().max().item())
+    for count in range(9):
+        assert torch.equal(layer(x[:count]), whole[:count])
 
 
 @pytest.mark.parametrize("weight_format", FORMATS, ids=str)

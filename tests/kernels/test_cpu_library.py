@@ -39,6 +39,7 @@ def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(compilations
     assert [library._machine_code(SWIGLU, ()) for _ in range(2)] == [b"machine code"] * 2
     assert compilations == [SWIGLU]
     (file,) = (tmp_path / "cache/vl-serve/cpu-kernels").iterdir()
+    assert file.stat().st_mode & 0o777 == 0o644
     file.write_bytes(file.read_bytes()[:-1])
     assert [library._machine_code(SWIGLU, ()) for _ in range(2)] == [b"machine code"] * 2
     assert compilations == [SWIGLU] * 2
@@ -97,7 +98,8 @@ def test_the_kernels_are_right_with_the_vectors_of_other_processors(name):
     pretend = "import platform, torch; platform.machine = lambda: 'aarch64'; " if name == "NEON" else ""
     code = f"{pretend}import sys, pytest; from vl_kernels.cpu import host; assert host.NAME == {name!r}; "
     files = [str(Path(__file__).with_name(f"test_{each}.py")) for each in ("cpu", "lora")]
-    chosen = "(test_cpu or numba) and not float16 and not 300-1537 and not int8 and not fp8 and not 128-True"
+    left_out = "stored0 or stored2 or narrowest or int8 or fp8 or 128-True"  # each would be one more kernel to compile
+    chosen = f"(test_cpu or numba) and not ({left_out})"
     output = run(
         "-c", code + "sys.exit(pytest.main(sys.argv[1:]))", "-q", "-k", chosen, *files, ATEN_CPU_CAPABILITY="avx2"
     )

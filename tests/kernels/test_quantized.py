@@ -57,6 +57,17 @@ def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
     assert capturable == (target.name in ("interpreter", "gpu"))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_a_cpu_without_the_numba_kernels_dequantises_once(dtype, monkeypatch):
+    monkeypatch.setattr("vl_kernels.selection.candidates.why_unavailable", lambda: "Numba is not installed")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    kernels, report = self_test(torch.device("cpu"), dtype, dataclasses.replace(TINY, weight_formats=(INT4,)))
+    assert report.failures == () and not kernels.prefers_packed
+    layer = kernels.prepare_quantized["int4"](quantized_cases.random_matrix(INT4, 8, 256, RandomInputs(dtype)), None)
+    monkeypatch.delattr(QuantizedMatrix, "dequantized")
+    assert layer(torch.ones(2, 256, dtype=dtype)).dtype == dtype
+
+
 def check(cases, judge, kernel, dtype=torch.bfloat16, **shapes):
     target = KernelTarget(CPU, dtype, dataclasses.replace(TINY, **shapes))
     errors = [case.check_against(judge, target)(kernel) for case in cases(target)]

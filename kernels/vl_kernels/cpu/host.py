@@ -24,5 +24,6 @@ NAME = "NEON" if platform.machine() in ("aarch64", "arm64") else torch.backends.
 LANES, VECTORS, BLOCK_ROWS, BLOCK_INPUTS = INSTRUCTION_SETS.get(NAME, INSTRUCTION_SETS["AVX2"])
 PANEL = LANES * VECTORS  # floats in a row of a tile
 TILE_ROWS = 6
+LONGEST_RUN = 128  # inputs whose quantised weights are summed before their scale is applied. Blocks are its multiples
 
 SPAN = 256  # keys of a paged context that attention takes at once

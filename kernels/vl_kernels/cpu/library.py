@@ -97,6 +97,7 @@ def _machine_code(path: str, options: tuple[str, ...]) -> bytes:
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:
             draft.write(hashlib.sha256(code).digest() + code)
+        os.chmod(draft.name, 0o644)  # an image may be built by another user than runs it
         os.replace(draft.name, file)
     return code
 

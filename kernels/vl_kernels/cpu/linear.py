@@ -1,16 +1,17 @@
 """Matrix products with packed weights, which jit/linear.py computes."""
 
+import math
 from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vl_kernels.cpu.host import BLOCK_ROWS, PANEL
+from vl_kernels.cpu.host import BLOCK_ROWS, LONGEST_RUN, PANEL
 from vl_kernels.cpu.huge_pages import for_result
 from vl_kernels.cpu.library import address, kernel
 from vl_kernels.cpu.packing import PackedMatrix, pack_dense, pack_quantized
-from vl_kernels.linear import Linear
+from vl_kernels.linear import Linear, in_float32
 from vl_kernels.quantized import QuantizedMatrix
 
 TASKS_PER_THREAD = 4
@@ -25,8 +26,7 @@ def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
 
 def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
     """It multiplies in float32, whatever the type of its input, and rounds no input to FP8."""
-    product = _product(pack_quantized(matrix), *matrix.codes.shape, bias)
-    return lambda x: product(x) if x.dtype is torch.float32 else product(x.float()).to(x.dtype)
+    return in_float32(_product(pack_quantized(matrix), *matrix.codes.shape, bias))
 
 
 def _product(matrix: PackedMatrix, outputs: int, inputs: int, bias: Tensor | None) -> Linear:
@@ -35,8 +35,9 @@ def _product(matrix: PackedMatrix, outputs: int, inputs: int, bias: Tensor | Non
     padded_bias = torch.zeros(width, dtype=torch.float32)
     if bias is not None:
         padded_bias[:outputs] = bias
+    groups = matrix.group_size or matrix.inputs, math.gcd(matrix.group_size or 0, LONGEST_RUN)
     tensors = matrix.weights, matrix.groups, padded_bias
-    constants = *(address(each, each.dtype) for each in tensors), matrix.inputs, panels, matrix.group_size
+    constants = *(address(each, each.dtype) for each in tensors), matrix.inputs, panels, *groups
 
     def product(x: Tensor, _held: object = tensors) -> Tensor:
         rows, given = x.shape

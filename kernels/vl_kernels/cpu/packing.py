@@ -17,7 +17,7 @@ _SLICE = 2**20  # weights that are compared at once
 class PackedMatrix:
     stored_as: str  # a floating-point type, or a kind of quantised weight
     inputs: int  # with any padding
-    group_size: int
+    group_size: int | None
     weights: Tensor  # [panels, ...]
     groups: Tensor  # uint8 [panels, groups, 5 * PANEL]: the outputs' float32 scales, then their zero points
 
@@ -30,7 +30,7 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
     if dtype == torch.bfloat16:  # outputs j and j + PANEL / 2 are the halves of a word, which a shift and a mask widen
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3)
     weights = huge_pages.for_weights(panels.shape, dtype).copy_(panels)
-    return PackedMatrix(str(dtype).removeprefix("torch."), inputs, inputs, weights, torch.empty(0, dtype=torch.uint8))
+    return PackedMatrix(str(dtype).removeprefix("torch."), inputs, None, weights, torch.empty(0, dtype=torch.uint8))
 
 
 def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:
@@ -43,7 +43,7 @@ def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:
     scales = _panels(matrix.scales).clone(memory_format=torch.contiguous_format).view(torch.uint8)
     groups = torch.cat([scales, _panels(matrix.zeros)], dim=2)
     codes, groups = (huge_pages.for_weights(each.shape, torch.uint8).copy_(each) for each in (codes, groups))
-    return PackedMatrix(kind, inputs, matrix.format.group_size or inputs, codes, groups)
+    return PackedMatrix(kind, inputs, matrix.format.group_size, codes, groups)
 
 
 def _panels(matrix: Tensor) -> Tensor:

@@ -90,6 +90,10 @@ def torch_library(path: str) -> CandidateSource:
     return lambda target: [KernelCandidate("torch", f"vl_kernels.{path}", True)]
 
 
+def torch_on_cpu(path: str) -> CandidateSource:
+    return lambda target: torch_library(path)(target) if target.platform == "cpu" else []
+
+
 def in_bfloat16_from(capability: tuple[int, int], name: str, path: str) -> CandidateSource:
     """One of torch's products with quantised weights, which GPUs have from some compute capability on."""
 

@@ -20,6 +20,7 @@ from vl_kernels.selection.candidates import (
     numba,
     reference,
     torch_library,
+    torch_on_cpu,
     triton,
     vendor,
 )
@@ -48,11 +49,12 @@ def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> KernelO
     def needed(target: KernelTarget) -> bool:
         return any(each.kind == kind for each in target.shapes.weight_formats)
 
+    on_cpu = numba("cpu.linear:prepare_quantized", any_dtype=True), torch_on_cpu("quantized:prepare_dequantized")
     judge = reference("reference.quantized_linear:prepare_quantized")
     return KernelOperation(
         judge,
         partial(quantized_cases.product, kind),
-        (*candidates, numba("cpu.linear:prepare_quantized", any_dtype=True)),
+        candidates + on_cpu,
         needed=needed,
     )
 

@@ -1,19 +1,19 @@
 """y = x W^T + bias in float32. Memory bounds it up to a few rows, and arithmetic beyond.
 
 W comes in panels of PANEL outputs, input by input (packing.py), so that a thread reads it as one stream and fetches the
-next stretch while it multiplies the present one. Each weight is widened to its float32 value, and every sum
-starts at the bias and takes the inputs in order. So a row's result depends neither on the other rows of its batch, nor
-on how the weights are stored, nor on the instruction set.
+next stretch while it multiplies the present one. Every sum starts at the bias and takes the inputs in order. Quantised
+weights are summed less their zero points, over each run of inputs that share a scale, and the scale is applied to that
+sum. So a row's result depends neither on the other rows of its batch nor on the instruction set.
 """
 
 from typing import Any, NamedTuple
 
 from numba import float32, int8, int16, int32, uint8
 
-from vl_kernels.cpu.host import BLOCK_INPUTS, BLOCK_ROWS, LANES, PANEL, TILE_ROWS, VECTORS
+from vl_kernels.cpu.host import BLOCK_INPUTS, BLOCK_ROWS, LANES, LONGEST_RUN, PANEL, TILE_ROWS, VECTORS
 from vl_kernels.cpu.jit.compiler import function, inline
 from vl_kernels.cpu.jit.functions import divide_up
-from vl_kernels.cpu.jit.tiles import add_outer, for_any_rows, load_like, store_tile
+from vl_kernels.cpu.jit.tiles import add_outer, add_scaled, for_any_rows, load_like, store_tile
 from vl_kernels.cpu.jit.vectors import (
     LINE_BYTES,
     Bytes,
@@ -24,6 +24,7 @@ from vl_kernels.cpu.jit.vectors import (
     from_float16,
     join,
     load,
+    opaque,
     pointer_to,
     prefetch,
     repeat,
@@ -32,83 +33,78 @@ from vl_kernels.cpu.jit.vectors import (
     view,
 )
 
-FETCH_AHEAD = 4096  # bytes, where one tile has all the rows and so reads each weight once
-GROUPS_AHEAD = 4
-CUT = 32  # blocks of inputs begin at its multiples
+FETCH_AHEAD = 8192  # bytes, where one tile has all the rows and so reads each weight once
+GROUPS_AHEAD = 8
 HALF_PANEL = PANEL // 2
 GROUP_BYTES = 5 * PANEL  # a float32 scale and a zero point for each output
 
-# In a word of 4-bit codes, each of a row's vectors has its place. The code is not shifted down from there: its
-# group's scale is divided by the place's value.
+# In a word of 4-bit codes, each of a row's vectors has its place. A code is not shifted down from there, but put into
+# the mantissa of 2^23, and its group's zero point and scale are shifted to match.
 _PLACES = [16 ** (lane // LANES) for lane in range(PANEL)]
-_nibbles, _places = constant([15 * place for place in _PLACES], int32), constant(_PLACES, float32)
-
-
-@inline
-def _no_group(groups: Bytes) -> int:
-    return 0
-
-
-@inline
-def _scales(groups: Bytes) -> Any:
-    for line in range(0, GROUP_BYTES, LINE_BYTES):
-        prefetch(groups + (GROUPS_AHEAD * GROUP_BYTES + line))
-    return load(pointer_to(float32, groups), PANEL)
+_TWO_TO_23 = 0x4B000000
+_masks, _places = constant([15 * place | _TWO_TO_23 for place in _PLACES], int32), constant(_PLACES, float32)
 
 
 @inline
 def _group(groups: Bytes) -> Any:
-    return _scales(groups), convert(float32, load(groups + 4 * PANEL, PANEL))
+    for line in range(0, GROUP_BYTES, LINE_BYTES):
+        prefetch(groups + (GROUPS_AHEAD * GROUP_BYTES + line))
+    return load(pointer_to(float32, groups), PANEL), convert(float32, load(groups + 4 * PANEL, PANEL))
 
 
 @inline
 def _int4_group(groups: Bytes) -> Any:
     scales, zeros = _group(groups)
-    return scales / _places(), zeros * scales * -1.0
+    # If LLVM knew the exponent, it would set it after each mask, in an instruction that needs a copy of its operand.
+    return scales / _places(), (fma(zeros, _places(), 2.0**23), opaque(_TWO_TO_23))
 
 
 @inline
 def _fp8_group(groups: Bytes) -> Any:
-    return _scales(groups) * 256.0  # the exponent's bias is 7 in FP8, and 15 in float16
+    return _group(groups)[0] * 256.0, 0  # the exponent's bias is 7 in FP8, and 15 in float16
 
 
 @inline
-def _float32(weights: Bytes, index: int, group: Any) -> Any:
+def _float32(weights: Bytes, index: int, zeros: Any) -> Any:
     return load(pointer_to(float32, weights), PANEL)
 
 
 @inline
-def _bfloat16(weights: Bytes, index: int, group: Any) -> Any:
+def _bfloat16(weights: Bytes, index: int, zeros: Any) -> Any:
     pairs = load(pointer_to(int32, weights), HALF_PANEL)
     return view(float32, join(pairs << 16, pairs & -0x10000))
 
 
 @inline
-def _float16(weights: Bytes, index: int, group: Any) -> Any:
+def _float16(weights: Bytes, index: int, zeros: Any) -> Any:
     return from_float16(load(pointer_to(int16, weights), PANEL))
 
 
 @inline
-def _int8(weights: Bytes, index: int, group: Any) -> Any:
-    return (convert(float32, load(weights, PANEL)) - group[1]) * group[0]
+def _int8(weights: Bytes, index: int, zeros: Any) -> Any:
+    return convert(float32, load(weights, PANEL)) - zeros
 
 
 @inline
-def _fp8(weights: Bytes, index: int, group: Any) -> Any:
-    return from_float16((convert(int16, load(pointer_to(int8, weights), PANEL)) << 7) & -0x4001) * group
+def _fp8(weights: Bytes, index: int, zeros: Any) -> Any:
+    return from_float16((convert(int16, load(pointer_to(int8, weights), PANEL)) << 7) & -0x4001)
 
 
 @inline
-def _int4(weights: Bytes, index: int, group: Any) -> Any:
-    words = repeat(load(pointer_to(int32, weights), LANES) >> (4 * VECTORS * index), VECTORS)
-    return fma(convert(float32, words & _nibbles()), group[0], group[1])
+def _int4(weights: Bytes, index: int, zeros: Any) -> Any:
+    words = load(pointer_to(int32, weights), LANES) >> (4 * VECTORS * index) | zeros[1]
+    return view(float32, repeat(words, VECTORS) & _masks()) - zeros[0]
 
 
 class _Storage(NamedTuple):
     bits: int
-    read: Any  # (a step's bytes, an input's index in the step, its group) -> that input's weights
-    read_group: Any = _no_group
+    read: Any  # (a step's bytes, an input's index in the step, the zero points) -> that input's weights, unscaled
+    read_group: Any = None  # (a group's bytes) -> its scales and zero points
     step: int = 1  # inputs that share words
+
+    @property
+    def step_bytes(self) -> int:
+        return self.step * PANEL * self.bits // 8
 
 
 _STORAGES = {
@@ -123,56 +119,79 @@ _STORAGES = {
 
 def _tile_product(storage: _Storage) -> Any:
     """Up to TILE_ROWS rows times one panel, over the inputs from `start` to `end`."""
-    bits, read, read_group, step = storage
-    step_bytes = step * PANEL * bits // 8
-    lines = -(-step_bytes // LINE_BYTES)
+    read, read_group, step, step_bytes = storage.read, storage.read_group, storage.step, storage.step_bytes
 
     @inline
-    def multiply(sums: Any, arguments: Any) -> None:
-        (y, y_stride, initial, initial_stride, x, x_stride), source, upcoming, upcoming_step = arguments
-        weights, groups, group_size, start, end = source
+    def add_step(sums: Any, x: Floats, x_stride: int, weights: Bytes, zeros: Any, upcoming: Bytes) -> Any:
+        for line in range(0, step_bytes, LINE_BYTES):
+            prefetch(upcoming + line)
+        sums = add_outer(sums, x, x_stride, read(weights, 0, zeros))
+        if step > 1:  # LLVM would not unroll a loop here
+            sums = add_outer(sums, x + 1, x_stride, read(weights, 1, zeros))
+        if step > 2:
+            sums = add_outer(sums, x + 2, x_stride, read(weights, 2, zeros))
+            sums = add_outer(sums, x + 3, x_stride, read(weights, 3, zeros))
+        return sums
+
+    @inline
+    def multiply_dense(sums: Any, arguments: Any) -> None:
+        (y, y_stride, initial, initial_stride, x, x_stride), (weights, _, _, _, start, end), upcoming, share = arguments
         sums = load_like(sums, initial, initial_stride)
-        while start < end:
-            group, stop = read_group(groups + start // group_size * GROUP_BYTES), end
-            if bits < 16:
-                stop = min(end, (start // group_size + 1) * group_size)
-            while start < stop:
-                for line in range(lines):
-                    prefetch(upcoming + line * LINE_BYTES)
-                sums = add_outer(sums, x + start, x_stride, read(weights, 0, group))
-                if step > 1:  # LLVM would not unroll a loop here
-                    sums = add_outer(sums, x + (start + 1), x_stride, read(weights, 1, group))
-                if step > 2:
-                    sums = add_outer(sums, x + (start + 2), x_stride, read(weights, 2, group))
-                    sums = add_outer(sums, x + (start + 3), x_stride, read(weights, 3, group))
-                start, weights, upcoming = start + step, weights + step_bytes, upcoming + upcoming_step
+        for at in range(start, end):
+            sums = add_step(sums, x + at, x_stride, weights, 0, upcoming)
+            weights, upcoming = weights + step_bytes, upcoming + share
         store_tile(y, y_stride, sums)
 
-    return for_any_rows(multiply)
+    @inline
+    def multiply_scaled(empty: Any, arguments: Any) -> None:
+        (y, y_stride, initial, initial_stride, x, x_stride), source, upcoming, share = arguments
+        weights, groups, group_size, run, start, end = source
+        store_tile(y, y_stride, load_like(empty, initial, initial_stride))
+        # One row's sums would wait for each other, so it takes two runs at once.
+        while len(empty) == 1 and start + 2 * run <= end:
+            scales, zeros = read_group(groups + start // group_size * GROUP_BYTES)
+            later_scales, later_zeros = read_group(groups + (start + run) // group_size * GROUP_BYTES)
+            sums, later, apart = empty, empty, run // step * step_bytes
+            for at in range(start, start + run, step):
+                sums = add_step(sums, x + at, x_stride, weights, zeros, upcoming)
+                later = add_step(later, x + (at + run), x_stride, weights + apart, later_zeros, upcoming + apart)
+                weights, upcoming = weights + step_bytes, upcoming + step_bytes
+            add_scaled(y, y_stride, sums, scales)
+            add_scaled(y, y_stride, later, later_scales)
+            start, weights, upcoming = start + 2 * run, weights + apart, upcoming + apart
+        while start < end:
+            sums, (scales, zeros) = empty, read_group(groups + start // group_size * GROUP_BYTES)
+            for at in range(start, min(start + run, end), step):
+                sums = add_step(sums, x + at, x_stride, weights, zeros, upcoming)
+                weights, upcoming = weights + step_bytes, upcoming + share * step
+            add_scaled(y, y_stride, sums, scales)
+            start += run
+
+    return for_any_rows(multiply_scaled if read_group else multiply_dense)
 
 
 def _unpacker(storage: _Storage) -> Any:
-    bits, read, read_group, step = storage
-    step_bytes = step * PANEL * bits // 8
+    read, read_group, step, step_bytes = storage.read, storage.read_group, storage.step, storage.step_bytes
 
     @function
     def unpack(floats: Floats, source: Any) -> None:
-        weights, groups, group_size, start, end = source
+        weights, groups, group_size, run, start, end = source
         while start < end:
-            group = read_group(groups + start // group_size * GROUP_BYTES)
-            stop = min(end, (start // group_size + 1) * group_size)
-            while start < stop:
+            zeros = read_group(groups + start // group_size * GROUP_BYTES)[1]
+            for _ in range(start, min(start + run, end), step):
                 for index in range(step):
-                    store(floats + index * PANEL, read(weights, index, group))
-                start, weights, floats = start + step, weights + step_bytes, floats + step * PANEL
+                    store(floats + index * PANEL, read(weights, index, zeros))
+                weights, floats = weights + step_bytes, floats + step * PANEL
+            start += run
 
     return unpack
 
 
 def product(stored_as: str) -> Any:
     storage = _STORAGES[stored_as]
-    multiply, multiply_floats, unpack = _tile_product(storage), _tile_product(_STORAGES["float32"]), _unpacker(storage)
-    input_bytes, step, quantized = PANEL * storage.bits // 8, storage.step, storage.bits < 16
+    multiply, unpack = _tile_product(storage), _unpacker(storage)
+    multiply_floats = _tile_product(_Storage(32, _float32, storage.read_group))
+    input_bytes, quantized = PANEL * storage.bits // 8, storage.read_group is not None
 
     def kernel(
         task: int,
@@ -187,6 +206,7 @@ def product(stored_as: str) -> Any:
         inputs: int,
         panels: int,
         group_size: int,
+        run: int,
     ) -> None:
         """One of `blocks` blocks of rows times one of `columns` runs of panels. Fewer rows take more inputs at once."""
         block, column, outputs = task // columns, task % columns, panels * PANEL
@@ -199,17 +219,17 @@ def product(stored_as: str) -> Any:
         tiles, unpacks = divide_up(rows, TILE_ROWS), quantized and rows > TILE_ROWS
         floats = scratch(BLOCK_INPUTS * PANEL if unpacks else 0)
         most = BLOCK_INPUTS if unpacks else inputs if tiles == 1 else BLOCK_INPUTS * min(BLOCK_ROWS // rows, 2)
-        length = divide_up(divide_up(inputs, divide_up(inputs, most)), CUT) * CUT
+        length = divide_up(divide_up(inputs, divide_up(inputs, most)), LONGEST_RUN) * LONGEST_RUN
         panel_bytes, panel_groups = inputs * input_bytes, divide_up(inputs, group_size) * GROUP_BYTES
         for part in range(divide_up(inputs, length)):
             start, end = part * length, min((part + 1) * length, inputs)
             for panel in range(first_panel, end_panel):
                 own = weights + (panel * panel_bytes + start * input_bytes)
-                source = own, groups + panel * panel_groups, group_size, start, end
+                source = own, groups + panel * panel_groups, group_size, run, start, end
                 # The tiles that share these weights share fetching the next ones.
                 upcoming, share = own + panel_bytes, divide_up(input_bytes, tiles)
                 if tiles == 1:
-                    upcoming = own + FETCH_AHEAD
+                    upcoming = own + (max(2 * run * input_bytes, FETCH_AHEAD) if quantized else FETCH_AHEAD)
                 elif panel + 1 == end_panel and end < inputs:
                     upcoming = weights + (first_panel * panel_bytes + end * input_bytes)
                 if quantized and unpacks:
@@ -224,10 +244,10 @@ def product(stored_as: str) -> Any:
                         for line in range(PANEL * 4 // LINE_BYTES):
                             prefetch(sums + ((height + below) * outputs + line * (LINE_BYTES // 4)))
                     if quantized and unpacks:
-                        unpacked = pointer_to(uint8, floats), groups, group_size, start, end
+                        unpacked = pointer_to(uint8, floats), source[1], group_size, run, start, end
                         multiply_floats(height, (operands, unpacked, upcoming, share))
                     else:
-                        multiply(height, (operands, source, upcoming, share * step))
+                        multiply(height, (operands, source, upcoming, share))
                     row, upcoming = row + height, upcoming + share * (end - start)
 
     return kernel

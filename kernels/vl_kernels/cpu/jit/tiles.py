@@ -56,6 +56,18 @@ def add_outer(typing: Any, tile: Any, factors: Any, stride: Any, vector: Any) ->
 
 
 @primitive
+def add_scaled(typing: Any, pointer: Any, stride: Any, tile: Any, vector: Any) -> Any:
+    """Adds tile[row] * vector to each row in memory."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        for row, target in enumerate(_row_pointers(builder, arguments[0], arguments[1], tile.count)):
+            terms = builder.extract_value(arguments[2], row)
+            emit_store(builder, target, emit_fma(builder, terms, arguments[3], emit_load(builder, target, _ROW.llvm)))
+
+    return types.void(pointer, types.int64, tile, vector), emit
+
+
+@primitive
 def scale_columns(typing: Any, tile: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         rows = cgutils.unpack_tuple(builder, arguments[0])

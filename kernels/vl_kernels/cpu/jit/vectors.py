@@ -146,6 +146,16 @@ def address_of(typing: Any, pointer: Any) -> Any:
 
 
 @primitive
+def opaque(typing: Any, value: Any) -> Any:
+    """The same integer, whose value the optimiser no longer knows."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.asm(ir.FunctionType(_INT, [_INT]), "", "=r,0", arguments, side_effect=False)
+
+    return types.int32(types.int32), emit
+
+
+@primitive
 def scratch(typing: Any, count: Any) -> Any:
     """Floats on the thread's stack, until the calling function returns. Not for use in a loop."""
 

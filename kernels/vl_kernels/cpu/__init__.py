@@ -15,7 +15,9 @@ KERNELS = dataclasses.replace(
         attention.paged_attention, paged_attention.decode_attention, paged_attention.prefill_attention
     ),
     vision_rope=rows.vision_rope,
-    vision_attention=partial(attention.vision_attention, *[vision_attention.vision_attention] * 2),
+    vision_attention=partial(
+        attention.vision_attention, vision_attention.vision_attention, vision_attention.vision_attention
+    ),
     rms_norm=rows.rms_norm,
     add_rms_norm=rows.add_rms_norm,
     swiglu=rows.swiglu,

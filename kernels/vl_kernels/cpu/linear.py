@@ -21,15 +21,16 @@ WORTH_THREADS = 2**16  # multiplications
 
 def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """The result holds a packed copy of the weight, and not the weight itself."""
-    return _product(pack_dense(weight), *weight.shape, bias)
+    return _product(pack_dense(weight), weight.shape, bias)
 
 
 def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
     """It multiplies in float32, whatever the type of its input, and rounds no input to FP8."""
-    return in_float32(_product(pack_quantized(matrix), *matrix.codes.shape, bias))
+    return in_float32(_product(pack_quantized(matrix), matrix.codes.shape, bias))
 
 
-def _product(matrix: PackedMatrix, outputs: int, inputs: int, bias: Tensor | None) -> Linear:
+def _product(matrix: PackedMatrix, shape: torch.Size, bias: Tensor | None) -> Linear:
+    outputs, inputs = shape
     launch, panels = kernel("linear:product", matrix.stored_as), len(matrix.weights)
     width, more_inputs = panels * PANEL, matrix.inputs - inputs
     padded_bias = torch.zeros(width, dtype=torch.float32)

@@ -10,7 +10,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 _WORD = ir.IntType(64)
 
 # For the functions that kernels call. They cannot raise or allocate.

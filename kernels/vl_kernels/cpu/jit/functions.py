@@ -12,7 +12,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # a float32 sum with it is whole, and its last bit
 
 
 @inline
-def divide_up(a: int, b: int) -> int:
+def divide_up(a: int, b: int) -> Any:
     """Unsigned, which spares the corrections that Python's division makes for negative numbers."""
     return int64(uint64(a + b - 1) // uint64(b))
 

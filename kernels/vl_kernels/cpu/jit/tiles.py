@@ -81,8 +81,8 @@ def transpose(typing: Any, target: Any, target_stride: Any, source: Any, source_
     """Copies a square of LANES x LANES floats. Each round swaps one bit of a row's index with that bit of a lane's."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = Vector(types.float32, LANES).llvm
-        rows = [emit_load(builder, each, vector) for each in _row_pointers(builder, *arguments[2:], LANES)]
+        (target, target_stride, source, source_stride), vector = arguments, Vector(types.float32, LANES).llvm
+        rows = [emit_load(builder, each, vector) for each in _row_pointers(builder, source, source_stride, LANES)]
         for bit in (1 << power for power in range(LANES.bit_length() - 1)):
             low = [LANES + lane - bit if lane & bit else lane for lane in range(LANES)]
             high = [LANES + lane if lane & bit else lane + bit for lane in range(LANES)]
@@ -90,7 +90,7 @@ def transpose(typing: Any, target: Any, target_stride: Any, source: Any, source_
                 emit_shuffle(builder, rows[row & ~bit], rows[row | bit], high if row & bit else low)
                 for row in range(LANES)
             ]
-        for pointer, row in zip(_row_pointers(builder, *arguments[:2], LANES), rows, strict=True):
+        for pointer, row in zip(_row_pointers(builder, target, target_stride, LANES), rows, strict=True):
             emit_store(builder, pointer, row)
 
     return types.void(target, types.int64, source, types.int64), emit

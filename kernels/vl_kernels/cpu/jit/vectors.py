@@ -299,7 +299,11 @@ max_of = _reduction(_larger)
 @primitive
 def join(typing: Any, first: Any, second: Any) -> Any:
     joined = Vector(first.dtype, 2 * first.length)
-    return joined(first, second), lambda _, builder, __, values: emit_shuffle(builder, *values, range(joined.length))
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit_shuffle(builder, arguments[0], arguments[1], range(joined.length))
+
+    return joined(first, second), emit
 
 
 @primitive

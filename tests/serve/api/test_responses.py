@@ -268,7 +268,7 @@ def showing(**part):
         ({"reasoning": {"effort": "high"}}, "reasoning.effort", "does not reason"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"instruction": "a"}, "instruction", "Did you mean 'instructions'?"),
-        ({"messages": []}, "messages", "Use /v1/chat/completions"),
+        ({"messages": INPUT}, "messages", "Use /v1/chat/completions"),
     ],
 )
 def test_a_bad_field_is_named_as_the_client_wrote_it(api, fields, param, words):

@@ -1,7 +1,7 @@
 """Reads one JSON object as a model streams it, and corrects the mistakes whose meaning is plain.
 
-Those are raw control characters and stray backslashes in a string, Python's quotes and constants, a trailing comma,
-and brackets left open at a tag. Valid JSON passes unchanged.
+Those are raw control characters, stray quotes and backslashes in a string, Python's quotes and constants, comments, a
+trailing comma, and strings and brackets left open. Valid JSON passes unchanged.
 """
 
 import json
@@ -10,10 +10,17 @@ import re
 _CLOSING = {"{": "}", "[": "]"}
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 # `unsettled` is the end of the text so far, if its meaning depends on what follows.
-_OUTSIDE = re.compile(r"""(?P<unsettled>(?:,\s*+|\w++)\Z)|(?P<comma>,(?=\s*+[}\]]))|\w++|\s++|.""", re.DOTALL)
+_OUTSIDE = re.compile(
+    r"""(?P<unsettled>(?:,\s*+|\w++|/|//[^\n<]*+)\Z)
+    | (?P<dropped>,(?=\s*+[}\]])|//[^\n<]*+(?=\n))
+    | \w++ | \s++ | .""",
+    re.VERBOSE | re.DOTALL,
+)
 _INSIDE = re.compile(
-    r"""(?P<unsettled>\\(?:u[0-9a-fA-F]{0,3})?\Z)
-    | (?P<valid>[^"'\\\x00-\x1f]++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})
+    r"""(?P<unsettled>(?:\\(?:u[0-9a-fA-F]{0,3})?|["']\s*+|\}++(?:\n[</\w]{0,11})?)\Z)
+    | (?P<unclosed>\}++\n(?=</tool_call>))
+    | (?P<valid>[^"'}\\\x00-\x1f]++|\}++|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})
+    | (?P<closing>["'](?=\s*+[,:}\]]|\s++[</]))
     | \\'
     | .""",
     re.VERBOSE | re.DOTALL,
@@ -28,6 +35,7 @@ class JsonRepairer:
         self.rest = ""  # of the input, which is not in the output: held back or, once `ended`, after the object
         self._open: list[str] = []  # the brackets
         self._quote = ""  # that began the current string
+        self._last = ""  # the latest token outside strings that is not whitespace
 
     def push(self, text: str) -> str:
         text, position, pieces = self.rest + text, 0, []
@@ -41,25 +49,27 @@ class JsonRepairer:
             position = token.end()
             if token.lastgroup == "valid":
                 pieces.append(token[0])
-            elif token.lastgroup != "comma":
-                pieces.append(self._inside(token[0]) if self._quote else self._outside(token[0]))
+            elif token.lastgroup != "dropped":
+                pieces.append(self._inside(token) if self._quote else self._outside(token[0]))
         self.rest = text[position:]
         return "".join(pieces)
 
-    def _inside(self, token: str) -> str:
-        if token == self._quote:
+    def _inside(self, token: re.Match[str]) -> str:
+        if token.lastgroup == "unclosed" or (token.lastgroup == "closing" and token[0] == self._quote):
             self._quote = ""
             return '"'
-        return json.dumps(token[-1])[1:-1]
+        return json.dumps(token[0][-1])[1:-1]
 
     def _outside(self, token: str) -> str:
-        if token in ("'", '"'):
+        last, self._last = self._last, token.strip() or self._last
+        if token in ("'", '"') and last in ("{", "[", ",", ":"):
             self._quote = token
             return '"'
         if token in _CLOSING:
             self._open.append(token)
-        elif token == "]" and self._open[-1] == "[":
-            self._open.pop()
+        elif token == "]" and "[" in self._open:
+            while self._open.pop() == "{":
+                token = "}" + token
         elif token == "}":
             while self._open.pop() == "[":
                 token = "]" + token

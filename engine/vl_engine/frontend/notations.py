@@ -15,10 +15,10 @@ from vl_engine.outputs import RegionKind
 _SIZES: dict[RegionKind, int] = {"point": 2, "box": 4, "quad": 8}  # in numbers
 _KINDS = {size: kind for kind, size in _SIZES.items()}
 _SHAPE_KEYS: dict[str, RegionKind] = {"bbox_2d": "box", "bbox": "box", "point_2d": "point", "point": "point"}
-_ACTION_KEYS = ("coordinate", "coordinate2")  # of computer_use and mobile_use; only beside an "action"
+_ACTION_KEYS = ("coordinate", "coordinate2", "start_coordinate", "end_coordinate")  # only beside an "action"
 _LABEL_KEYS = ("label", "text_content", "text", "name", "category")
 
-_NUMBER = re.compile(r"-?\d+(?:\.\d+)?", re.ASCII)
+_NUMBER = re.compile(r"(?<![A-Za-z\d])-?\d+(?:\.\d+)?", re.ASCII)
 _INNERMOST = re.compile(r"[\[(]([^\[\]()]*+)[\])]")
 _ATTRIBUTE = re.compile(r"""(?<![\w-])([\w-]++)\s*+=\s*+(?:"([^"]*+)"|'([^']*+)')""")
 _MARKUP = r"""
@@ -30,17 +30,18 @@ _MARKUP = r"""
     | <(?P<tag>\w++)(?P<attributes>(?:\s++[\w:-]++(?:\s*+=\s*+(?:"[^"<]*+"|'[^'<]*+'|\w++))?+)++)\s*+/?>
       (?=(?P<caption>[^<]*+))
 """
-_IN_PROSE = re.compile(_MARKUP + r"""| (?P<bracket>\{(?=\s*+["']))""", re.VERBOSE | re.DOTALL)
+_IN_PROSE = re.compile(_MARKUP + r"""| (?P<bracket>\{(?=\s*+(?:["'\#]|/[/*])))""", re.VERBOSE | re.DOTALL)
 _IN_JSON = re.compile(
     _MARKUP
     + r"""
     | (?P<bracket>[{}\[\]()])
     | (?<=[\s{\[(,:])(?P<string>"(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+')
       (?:\s*+(?P<key>:)|(?=[ \t]*+(?:[,}\])\r\n/\#]|\Z)))
-    | (?P<number>-?[0-9]++(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?)
+    | (?<!\w)(?P<number>-?[0-9]++(?:\.[0-9]++)?(?:[eE][-+]?[0-9]++)?)
     """,
     re.VERBOSE | re.DOTALL,
 )
+_MAX_INHERITING_DEPTH = 16  # of an object whose img_idx and time hold for all that is in it
 _MAX_STRING_DEPTH = 2  # of notations in JSON's strings, as in a call whose arguments are one
 
 
@@ -63,6 +64,7 @@ class _Container:
 
     start: int
     value: dict[str, Any] | list[Any]
+    found: int  # how many mentions came before it
     key: str | None = None  # that waits for its value
     inner: list[tuple[int, dict[str, Any]]] = field(default_factory=list)  # objects that are values of this one
 
@@ -71,6 +73,8 @@ class _Container:
             self.value.append(value)
         elif self.key is not None:
             self.value[self.key], self.key = value, None
+        elif isinstance(value, list) and (last := next(reversed(self.value), None)) in _SHAPE_KEYS:
+            self.value[last] = [self.value[last], value]  # a list of shapes that lacks its own brackets
 
 
 class AnswerReader:
@@ -116,14 +120,18 @@ class AnswerReader:
     def _read_json(self, match: re.Match[str]) -> None:
         if bracket := match["bracket"]:
             if bracket in "{[(":
-                self._stack.append(_Container(match.start(), {} if bracket == "{" else []))
+                self._stack.append(_Container(match.start(), {} if bracket == "{" else [], len(self._found)))
             elif bracket == "}":
                 while isinstance(self._close(), list):
                     pass
             elif isinstance(self._stack[-1].value, list):
                 self._close()
         elif match["key"]:
-            self._stack[-1].key = _unquoted(match["string"])
+            key, fields = _unquoted(match["string"]), self._stack[-1].value
+            if isinstance(fields, dict) and key in fields and any(shape in fields for shape in _SHAPE_KEYS):
+                self._close()  # a repeated key begins the next object
+                self._stack.append(_Container(match.start(), {}, len(self._found)))
+            self._stack[-1].key = key
         elif match["number"]:
             self._stack[-1].add(float(match["number"]))
         else:
@@ -138,6 +146,9 @@ class AnswerReader:
         if isinstance(fields := container.value, dict):
             for start, inner in container.inner:
                 self._add(start, _in_object(inner, fields))
+            if len(self._stack) < _MAX_INHERITING_DEPTH:
+                inside = self._found[container.found :]
+                self._found[container.found :] = [(start, _located(each, fields)) for start, each in inside]
             if self._stack and isinstance(self._stack[-1].value, dict):  # whose label may be still to come
                 self._stack[-1].inner.append((container.start, fields))
             else:
@@ -149,17 +160,25 @@ def _in_object(fields: dict[str, Any], outer: dict[str, Any]) -> Iterator[Mentio
     """`outer` has this object as a value, and lends it its label."""
     labels = (each[key] for each in (fields, outer) for key in _LABEL_KEYS if key in each)
     label = next((each for each in labels if isinstance(each, str)), None)
-    index, time, action = fields.get("img_idx"), fields.get("time"), fields.get("action")
-    image = int(index) if isinstance(index, float) and index.is_integer() else None
-    seconds = time if isinstance(time, float) and 0 <= time < float("inf") else None
+    action = fields.get("action")
     for key, value in fields.items():
         if key in _SHAPE_KEYS:
             shapes = list(_shapes(_groups(value), _SHAPE_KEYS[key], label))
             if isinstance(own := fields.get("label"), list) and list(map(type, own)) == [str] * len(shapes):
                 shapes = [replace(shape, label=name) for shape, name in zip(shapes, own, strict=True)]
-            yield from (replace(shape, image=image, time=seconds) for shape in shapes)
+            yield from (_located(shape, fields) for shape in shapes)
         elif key in _ACTION_KEYS and isinstance(action, str):
             yield from (replace(shape, is_action=True) for shape in _shapes(_groups(value), "point", action))
+
+
+def _located(mention: Mention, fields: dict[str, Any]) -> Mention:
+    """With the image and the time that an object around it gives, unless it has its own."""
+    index, time = fields.get("img_idx"), fields.get("time")
+    if mention.image is None and isinstance(index, float) and index.is_integer():
+        mention = replace(mention, image=int(index))
+    if mention.time is None and not mention.is_action and isinstance(time, float) and 0 <= time < float("inf"):
+        mention = replace(mention, time=time)
+    return mention
 
 
 def _in_element(tag: str, written: str, caption: str) -> Iterator[Mention]:
@@ -182,7 +201,7 @@ def _in_element(tag: str, written: str, caption: str) -> Iterator[Mention]:
 
 def _shapes(groups: list[list[float]], expected: RegionKind, label: str | None) -> Iterator[Mention]:
     """A group of numbers is a shape, unless the groups are the corners of the expected kind."""
-    size = _SIZES[expected]
+    size = _SIZES["quad" if expected == "box" and len(groups) == 4 else expected]
     if all(len(group) == 2 for group in groups):
         numbers = [number for group in groups for number in group]
         if len(numbers) % size == 0:

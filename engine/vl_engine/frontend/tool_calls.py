@@ -15,6 +15,9 @@ _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.){0,256}+")\s*,\s*"argu
 _BEFORE_OBJECT = re.compile(r"\s*+(?:\[\s*+|```(?:json)?\s*+)?(?=\{)")  # a list of calls, or a code fence
 _TAG = re.compile("</?tool_call>")  # either ends a block
 _CALL_END = "}],` \t\r\n"  # the characters that may lie between a call's arguments and that
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = ("name", "id", "type")
+_CALL_FIELDS = re.compile(r'(?:"(?:id|type)"\s*+:\s*+"[^"]*+"[\s,}]*+)*+')  # after the arguments
 
 
 Segment = str | ToolCallDelta  # a string is content
@@ -59,8 +62,8 @@ class ToolCallParser:
             self._content(self._opening + self._text)
         elif self._state == self._in_content:
             self._content(self._text)
-        elif not _CLOSE.startswith(words := self._after_end_of_call()) and not words.startswith('"'):
-            self._content(words)  # models sometimes go on without the closing tag
+        elif not _CLOSE.startswith(words := self._after_end_of_call()):
+            self._content_after_call(words)  # models sometimes go on without the closing tag
         if self._space:
             self._segments.append(self._space)
         self._text = self._space = ""
@@ -122,9 +125,14 @@ class ToolCallParser:
         """After a call: the end of its block, or another call in it."""
         if (words := self._after_end_of_call()).startswith("{"):
             self._opening, self._text, self._state = "", words, self._in_block
-        elif tag := _TAG.search(self._text):
-            self._text, self._state = self._text[_block_end(tag) :], self._in_content
+        elif tag := _TAG.search(words):
+            self._content_after_call(words[: tag.start()].rstrip())
+            self._text, self._state = words[_block_end(tag) :], self._in_content
         return self._state != self._in_tail
+
+    def _content_after_call(self, words: str) -> None:
+        """Whatever else follows a call in its block is content."""
+        self._content(_CALL_FIELDS.sub("", words, count=1))
 
     def _after_end_of_call(self) -> str:
         return self._text.lstrip(_CALL_END)
@@ -135,7 +143,13 @@ class ToolCallParser:
             call = call["function"]
         if not (isinstance(call, dict) and self._is_offered(call.get("name"))):
             return False
-        arguments = call.get("arguments", call.get("parameters")) or {}
+        arguments: Any = {key: value for key, value in call.items() if key not in _CALL_KEYS}
+        if len(arguments) == 1 and (key := next(iter(arguments))) in _ARGUMENT_KEYS:
+            arguments = arguments[key] or {}
+        elif "arguments" in arguments or "parameters" in arguments:  # beside keys that may or may not belong to them
+            return False
+        if isinstance(arguments, str) and not arguments.lstrip().startswith("{") and key in ("args", "input"):
+            arguments = {key: arguments}
         text = repair_json(arguments) if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         self._begin(call["name"], text.encode(errors="backslashreplace").decode())
         return True

@@ -78,6 +78,14 @@ def test_qwen2_vl_counts_in_thousandths(text, expected):
         ('{"bbox_2d": "[10, 20, 30, 40]"}', [("box", None, BOX)]),
         ('{"point_2d": [[10, 20], [30, 40]]}', [("point", None, BOX[:2]), ("point", None, BOX[2:])]),
         ("<|box_start|>[[10, 20, 30, 40], [0, 0, 1, 1]]<|box_end|>", [("box", None, BOX), ("box", None, DOT)]),
+        (
+            '{"bbox": [10, 20, 30, 40], "label": "a", "bbox": [0, 0, 1, 1], "label": "b"}',
+            [("box", "a", BOX), ("box", "b", DOT)],
+        ),
+        ('{ // cats\n "bbox_2d": [10, 20, 30, 40], [0, 0, 1, 1]}', [("box", None, BOX), ("box", None, DOT)]),
+        ('{"bbox_2d": [x1, y1, x2, y2]} {"bbox_2d": "[x1, y1, x2, y2]"}', []),
+        ('{"bbox_2d": [[0, 0], [1, 0], [1, 1], [0, 1]]}', [("quad", None, (0, 0, 4, 0, 4, 5, 0, 5))]),
+        ('{"action": "drag", "start_coordinate": [10, 20]}', [("point", "drag", BOX[:2])]),
         ("<ref>cat</ref><box>(10,20),(30,40)</box>", [("box", "cat", BOX)]),
         (
             '{"attributes": {"label": "red"}, "bbox_2d": [10, 20, 30, 40], "label": "car",'
@@ -140,6 +148,7 @@ def test_a_region_has_no_picture_if_there_are_several_and_nothing_says_which():
 def test_the_answer_or_the_caller_may_say_which_picture_is_meant():
     assert placed(call("image_zoom_in_tool", bbox_2d=[0, 0, 280, 140], label="a", img_idx=0)) == [(0, (0, 0, 5, 5))]
     assert placed(call("computer_use", action="left_click", coordinate=[280, 140])) == [(1, (50, 25))]
+    assert placed(f'{{"found": [{POINT}], "img_idx": 0}}') == [(0, (5, 5))]
     assert placed(f"{POINT}<page_break>{POINT}") == [(0, (5, 5)), (1, (50, 25))]
     assert placed(POINT * 2, TWO, [1, 0]) == [(1, (50, 25))] * 2 + [(0, (5, 5))] * 2
 

@@ -42,6 +42,13 @@ def streamed(text, step):
         ('<tool_call>{"name": "zoom"}', "", [("zoom", "{}")]),
         ('<tool_call>{"name": "zoom", "arguments": {"a": "cut sho', "", [("zoom", '{"a": "cut sho')]),
         (block("other", "{}"), block("other", "{}"), []),
+        *(
+            (f'<tool_call>{{"name": "zoom", {rest}}}</tool_call>', "", [("zoom", '{"a": 1}')])
+            for rest in ('"args": {"a": 1}', '"input": {"a": 1}', '"a": 1', '"arguments": {"a": 1}, "id": "x"')
+        ),
+        (block("zoom", '{"a": 1}, "b": 2'), '"b": 2}', [("zoom", '{"a": 1}')]),
+        ('<tool_call>{"name": "zoom"} Then:\n' + block("天气", "{}"), "Then:", [("zoom", "{}"), ("天气", "{}")]),
+        (block("zoom", '{"a": "b}') + block("天气", "{}"), "", [("zoom", '{"a": "b"}'), ("天气", "{}")]),
         (
             '<tool_call>{"arguments": {"a": "</tool_call>"}, "name": "zoom"}</tool_call>',
             "",
@@ -72,6 +79,9 @@ def test_calls_are_parted_from_content(text, content, calls):
             """{'a': 'say "hi"', 'b': [True, None, ], "True": "None,}",\n}""",
             {"a": 'say "hi"', "b": [True, None], "True": "None,}"},
         ),
+        ('{"a": 1 // don\'t\n}', {"a": 1}),
+        ('{"a": "5" disk"}', {"a": '5" disk'}),
+        ('{"a": [{"b": 1]}', {"a": [{"b": 1}]}),
         ('{"a": [1, 2}', {"a": [1, 2]}),
     ],
 )

@@ -115,6 +115,7 @@ class Answerer:
             "finish_reason": choice.finish.reason,
             "regions": [
                 {"kind": region.kind, "label": region.label, "coordinates": list(region.coordinates)}
+                | ({} if region.time is None else {"time": region.time})
                 for region in choice.finish.regions or ()
             ],
             "prompt_tokens": generation.usage.prompt_tokens,

@@ -37,7 +37,9 @@ def page_schema() -> "pa.Schema":
 def answer_schema() -> "pa.Schema":
     import pyarrow as pa
 
-    region = pa.struct({"kind": pa.string(), "label": pa.string(), "coordinates": pa.list_(pa.float64())})
+    region = pa.struct(
+        {"kind": pa.string(), "label": pa.string(), "coordinates": pa.list_(pa.float64()), "time": pa.float64()}
+    )
     return pa.schema(
         {
             "text": pa.string(),

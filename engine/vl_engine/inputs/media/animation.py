@@ -13,7 +13,7 @@ from vl_engine.inputs.media.image import animation_frames, read_image_file
 from vl_engine.inputs.media.options import Colour, MediaOptions
 from vl_engine.inputs.media.pixels import FrameFlattener
 from vl_engine.inputs.media.repair import repaired
-from vl_engine.inputs.media.timeline import Timeline, VideoSampling, too_long, too_many_pixels
+from vl_engine.inputs.media.timeline import LONGEST_LAST_FRAME_S, Timeline, VideoSampling, too_long, too_many_pixels
 
 _MILLISECOND = Fraction(1, 1000)
 _NO_DURATION_MS, _DEFAULT_DURATION_MS = 10, 100  # browsers give the second to a frame that states at most the first
@@ -28,9 +28,10 @@ def sample_video(content: bytes | Path, options: MediaOptions, settings: InputSe
     for frame in animation_frames(picture.data, picture.frames, param):
         duration = round(frame.info.get("duration", 0))
         starts.append(starts[-1] + (duration if duration > _NO_DURATION_MS else _DEFAULT_DURATION_MS))
-        if starts[-1] * _MILLISECOND > settings.max_video_seconds:
+        if starts[-2] * _MILLISECOND > settings.max_video_seconds:
             raise too_long(settings, param)
-    timeline = Timeline.of(starts[:-1], starts[-1], _MILLISECOND, None, [])
+    end = min(starts[-1], starts[-2] + 1000 * LONGEST_LAST_FRAME_S)
+    timeline = dataclasses.replace(Timeline.of(starts[:-1], end, _MILLISECOND, None, []), is_animation=True)
     sampling = timeline.sampling(picture.size, picture.orientation, options, settings.max_video_frames, param)
     numbers = {start: number for number, start in enumerate(starts)}
     return dataclasses.replace(sampling, frames=tuple((numbers[start], 0) for start, _ in sampling.frames))

@@ -1,5 +1,6 @@
 """Reads video files with PyAV: the index of their packets, and the frames that were sampled from it."""
 
+import dataclasses
 import io
 from collections import deque
 from collections.abc import Iterator
@@ -22,7 +23,7 @@ from vl_engine.inputs.media.image import damaged
 from vl_engine.inputs.media.options import Colour, MediaOptions, Size
 from vl_engine.inputs.media.pixels import FrameFlattener, check_shape, check_size, upright_size, with_square_pixels
 from vl_engine.inputs.media.repair import ends_after_a_frame
-from vl_engine.inputs.media.timeline import Timeline, VideoSampling, too_long, too_many_pixels
+from vl_engine.inputs.media.timeline import LONGEST_LAST_FRAME_S, Timeline, VideoSampling, too_long, too_many_pixels
 
 # Playlists and lists of files (HLS, DASH, concat) are demuxers too. None of them is here, and no protocol is allowed.
 _OPEN_OPTIONS = {
@@ -134,11 +135,14 @@ def _read_index(
     ends = [(_timestamp(packet) + (packet.duration or 0)) * (packet.time_base or 0) for packet in last.values()]
     if not timestamps or _is_cut_short(container, stream, packets, float(max(ends))):
         raise damaged(param)
-    if container.format.name == "gif" and not ends_after_a_frame(bytes(last[stream.index])):  # it states no length
+    if is_gif := container.format.name == "gif":
+        held = min(held, int(LONGEST_LAST_FRAME_S / tick))
+    if is_gif and not ends_after_a_frame(bytes(last[stream.index])):  # it states no length
         raise damaged(param)
     if latest + held - min(timestamps) > max_ticks:
         raise too_long(settings, param)
-    return Timeline.of(timestamps, latest + held, tick, stream.average_rate, key_frames)
+    timeline = Timeline.of(timestamps, latest + held, tick, stream.average_rate, key_frames)
+    return dataclasses.replace(timeline, is_animation=is_gif)
 
 
 def _is_cut_short(container: InputContainer, stream: VideoStream, packets: int, end_s: float) -> bool:

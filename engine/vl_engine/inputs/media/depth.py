@@ -7,6 +7,7 @@ import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
 
 _DEPTHS = (8, 10, 12, 14, 16)
+_OUTLIERS = 1e-3  # a share of samples, such as a sensor's hot pixels, that may be clipped
 _WHITE_IS_ZERO = 0  # a TIFF's PhotometricInterpretation
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -15,8 +16,9 @@ TiffImagePlugin.OPEN_INFO.setdefault((b"MM", _WHITE_IS_ZERO, (1,), 1, (16,), ())
 
 
 def _bits_used(samples: np.ndarray) -> int:
-    """The least usual depth that holds these uint16 samples."""
-    bits = next(bits for bits in _DEPTHS if samples.max(initial=0) < 2**bits)
+    """The least usual depth that holds these uint16 samples, but for outliers."""
+    outliers = _OUTLIERS * np.count_nonzero(samples)
+    bits = next(bits for bits in _DEPTHS if np.count_nonzero(samples > 2**bits - 1) <= outliers)
     if 8 < bits < 16:  # a dark picture that was widened from 8 bits has each byte twice, or a low byte of 0
         low = samples.astype(np.uint8)
         if not low.any() or np.array_equal(low, samples >> 8):
@@ -27,10 +29,10 @@ def _bits_used(samples: np.ndarray) -> int:
 def narrowed(samples: np.ndarray) -> np.ndarray:
     """From uint16 [height, width] or [height, width, channels] to uint8. Alpha may have a depth of its own."""
     if samples.shape[2:] != (4,):
-        return (samples >> (_bits_used(samples) - 8)).astype(np.uint8)
+        return (samples >> (_bits_used(samples) - 8)).clip(max=255).astype(np.uint8)
     bits = _bits_used(samples[..., :3])
     depths = np.array([bits, bits, bits, max(bits, _bits_used(samples[..., 3]))], np.uint16)
-    return (samples >> (depths - 8)).astype(np.uint8)
+    return (samples >> (depths - 8)).clip(max=255).astype(np.uint8)
 
 
 def has_deep_colour(image: Image.Image) -> bool:
@@ -57,7 +59,7 @@ def with_8_bits(image: Image.Image, reopen: Callable[[], Image.Image] | None) ->
         samples = np.asarray(image)
     elif reopen and has_deep_colour(image):
         high = _decode_bytes(image, low=False)
-        if key is None and high[..., :3].max() >= 2 ** (_DEPTHS[-2] - 8):
+        if key is None and np.count_nonzero(high[..., :3] >= 2 ** (_DEPTHS[-2] - 8)) > _OUTLIERS * high.size:
             return image
         samples = high.astype(np.uint16) << 8 | _decode_bytes(reopen(), low=True)
     else:

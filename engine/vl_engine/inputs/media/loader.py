@@ -29,7 +29,15 @@ from vl_engine.inputs.media.documents import (
     file_kind,
     not_a_document,
 )
-from vl_engine.inputs.media.image import AnimationFrame, ImageFile, Picture, ResizedImage, read_picture, with_content
+from vl_engine.inputs.media.image import (
+    AnimationFrame,
+    ImageFile,
+    Picture,
+    ResizedImage,
+    read_picture,
+    unread_frames,
+    with_content,
+)
 from vl_engine.inputs.media.options import Colour, MediaOptions, PromptOptions, Size
 from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.inputs.media.stored import StoredFile
@@ -200,6 +208,7 @@ class _PromptMediaReader:
     def _image_or_document(self, ref: MediaRef, source: Any) -> Media | ImageFile | bytes | StoredFile:
         """A still image is read at once. An animation is only opened, and a file that has pages is only found."""
         options, page, page_count = ref.options, 1, 1
+        source = unread_frames(source) or source
         if sources.is_decoded(source):
             content = source
             if isinstance(source, TiffImageFile) and source.is_animated:

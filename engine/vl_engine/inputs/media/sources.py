@@ -16,7 +16,7 @@ from vl_engine.inputs.media.depth import narrowed
 from vl_engine.inputs.media.guards import file_within
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_OVERSHOOT = 0.25  # of a range, by which resizing or sharpening may take floats beyond it
+_OVERSHOOT = 0.25  # of a range, by which resizing or sharpening may take values beyond it
 _CHUNK = 2**20  # characters; decoding holds the GIL, and the event loop gets its turn between chunks
 
 
@@ -124,6 +124,8 @@ def image_from_array(value: Any, param: str) -> Image.Image:
         return Image.fromarray(array)
     least, most = float(array.min()), float(array.max())
     if array.dtype.kind != "f":
+        if array.dtype != np.uint16 and least >= -255 * _OVERSHOOT and most <= 255 * (1 + _OVERSHOOT):
+            return Image.fromarray(array.clip(0, 255).astype(np.uint8))
         if least < 0 or most >= 2**16:
             raise RequestError(
                 f"{param} must have values from 0 to 255, or to 65535; it has {least:g} to {most:g}.", param

@@ -14,6 +14,8 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.options import MediaOptions, Size
 
+LONGEST_LAST_FRAME_S = 5  # of an animation, where a long one is only the pause before it starts again
+
 
 @dataclass(frozen=True)
 class VideoSampling:
@@ -37,6 +39,7 @@ class Timeline:
     constant_rate: bool
     key_frames: list[tuple[int, int]]  # the timestamp and the packet number of each key frame, in order
     lead: Fraction = Fraction(0)  # ticks, from when the first frame appears to the start
+    is_animation: bool = False  # then each frame may be a picture of its own, such as a slide
 
     @classmethod
     def of(
@@ -124,6 +127,12 @@ class Timeline:
             indices += indices[-1:] * (-len(indices) % pair)
         else:
             indices = self._equal_parts(max(count - count % pair, pair))
+        if self.is_animation and not options.nframes:
+            every = list(range(len(self.timestamps)))
+            every += every[-1:] * (-len(every) % pair)
+            fits = len(self.timestamps) <= wanted and len(every) <= min(options.max_frames or max_frames, max_frames)
+            if fits and (len(set(indices)) < len(self.timestamps) or len(indices) > 2 * len(every)):
+                indices = every
         return tuple((self.timestamps[index], self._key_packet(self.timestamps[index])) for index in indices)
 
     def _equal_parts(self, count: int) -> list[int]:

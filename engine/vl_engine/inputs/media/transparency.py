@@ -6,25 +6,30 @@ from PIL import Image
 from vl_engine.inputs.media.options import WHITE, Colour
 
 _BLACK, _GREY = (0, 0, 0), (128, 128, 128)
-_LIGHT, _DARK = 215, 64  # lighter than the first is lost on white, and darker than the second on black
-_NOTICEABLE = 0.05  # a share of pixels
+_LIGHT, _DARK = 215, 110  # a brightness above the first is lost on white, and all channels below the second on black
+_FAINT = 64  # an opacity
+_STRAY_PIXELS = 12  # fewer than a small letter has
+_DARK_SHARE = 0.05
 
 
 def contrasting_background(rgb: Image.Image, alpha: Image.Image) -> Colour:
     """White, unless light shapes border on the transparency: then black, or grey if there are dark ones too."""
     opacity = np.asarray(alpha)
-    drawn = opacity > opacity.max() // 2
-    if np.count_nonzero(drawn) > (1 - _NOTICEABLE) * drawn.size:  # such as a window with round corners
+    drawn = opacity > min(opacity.max() // 2, _FAINT)
+    corner = max(min(drawn.shape) // 8, 1)
+    if drawn[corner:-corner].all() and drawn[:, corner:-corner].all():  # such as a window with round corners
         return WHITE
     inner = drawn.copy()
     inner[1:] &= drawn[:-1]
     inner[:-1] &= drawn[1:]
     inner[:, 1:] &= drawn[:, :-1]
     inner[:, :-1] &= drawn[:, 1:]
-    brightness = np.asarray(rgb.convert("L"))
-    outline = brightness[drawn & ~inner]
-    if np.count_nonzero(outline > _LIGHT) <= _NOTICEABLE * outline.size:
+    outline = drawn & ~inner
+    if np.count_nonzero(np.asarray(rgb.convert("L"))[outline] > _LIGHT) <= _STRAY_PIXELS:
         return WHITE
-    dark_outline = np.count_nonzero(outline < _DARK) > _NOTICEABLE * outline.size
-    dark_inside = np.count_nonzero(inner & (brightness < _DARK)) > _NOTICEABLE * np.count_nonzero(drawn)
-    return _GREY if dark_outline or dark_inside else _BLACK
+    red, green, blue = (np.asarray(channel) < _DARK for channel in rgb.split())
+    dark = red & green & blue & drawn
+    # Dark text inside a light halo counts too.
+    if np.count_nonzero(dark[outline]) > _STRAY_PIXELS or dark.sum() > _DARK_SHARE * drawn.sum():
+        return _GREY
+    return _BLACK

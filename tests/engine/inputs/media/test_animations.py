@@ -1,6 +1,7 @@
 """An animation that is given as an image is read as a video, or gives the frames that `pages` chooses."""
 
 import asyncio
+import io
 import pickle
 import pkgutil
 
@@ -46,6 +47,24 @@ def test_a_frame_is_shown_for_as_long_as_the_file_says(format):
 @pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP"])
 def test_frames_without_a_duration_last_a_tenth_of_a_second(format):
     assert media(image_part(animation(format, 40, 0))).frame_times == pytest.approx([n / 2 for n in range(8)])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("durations", [[100] * 3, [100, 100, 655_000], [100, 60_000, 100]], ids=str)
+def test_each_frame_of_a_short_animation_is_seen_and_none_many_times(format, durations):
+    assert frame_numbers(media(image_part(animation(format, 3, durations))).source.load()) == [0, 1, 2, 2]
+
+
+def test_a_last_frame_may_be_held_for_hours():
+    assert media(image_part(animation("WEBP", 3, [100, 100, 10**7]))).kind == "video"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_pil_image_is_its_whole_file_until_it_is_used(format):
+    image = Image.open(io.BytesIO(data := animation(format)))
+    assert media({"image": image}).key == media({"image": image}).key == media(image_part(data)).key
+    image.seek(2)
+    assert frame_numbers(media({"image": image}).source.load()) == [2]
 
 
 def test_the_still_before_a_pngs_animation_is_no_frame():

@@ -92,6 +92,19 @@ def test_white_may_be_zero(order, deflate, bits):
         assert (seen(part)[0, ..., 0] == RAMP).all()
 
 
+@pytest.mark.parametrize("samples", [RAMP, COLOURS], ids=["grey", "colour"])
+def test_a_hot_pixel_does_not_darken_the_rest(samples):
+    deep = widened(samples, 12)
+    deep[0, 0] = 65535
+    assert (seen(image_part(deep_png(deep)))[0, 1:] == np.atleast_3d(samples)[1:]).all()
+
+
+def test_whole_numbers_may_overshoot():
+    array = np.full((56, 56, 3), 200)
+    array[0, 0] = 256, -1, 200
+    assert seen({"image": array})[0, 0, :2].tolist() == [[255, 0, 200], [200] * 3]
+
+
 def test_a_tiffs_palette_may_hold_8_bits():
     palette = Image.fromarray(COLOURS.astype(np.uint8)).convert("P", palette=Image.Palette.ADAPTIVE)
     data = saved(palette, "TIFF")
@@ -168,6 +181,18 @@ def test_what_is_drawn_on_transparency_can_be_seen(image, background):
     expected = Image.alpha_composite(Image.new("RGBA", image.size, (background,) * 3), image).convert("RGB")
     for part in (image_part(saved(image)), file_part(saved(image, "TIFF")), {"image": np.asarray(image)}):
         assert np.abs(seen(part)[0] - expected).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "panel, ink, background",
+    [("white", "black", 128), ("white", "#444", 128), ("black", "white", 128), ("red", "white", 0)],
+)
+@pytest.mark.parametrize("margin", [28, 400])
+def test_a_small_caption_beside_a_large_panel_can_be_seen(panel, ink, background, margin):
+    image = Image.new("RGBA", (1120, 840))
+    ImageDraw.Draw(image).rectangle((0, margin, 1120, 840), panel)
+    ImageDraw.Draw(image).text((500, 4), "Fig. 1", ink, font_size=16)
+    assert seen(image_part(saved(image)))[0, 0, 0].tolist() == [background] * 3
 
 
 def test_a_background_that_was_asked_for_is_kept():

@@ -102,17 +102,18 @@ async def _read(response: httpx.Response, budget: ByteBudget, param: str) -> byt
     if response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
         raise RequestError(f"{param} came with a Content-Encoding. Serve the file as it is.", param)
     budget.check(int(response.headers.get("Content-Length", 0)), param)
-    start, size, file = bytearray(), 0, None
+    buffer, size, file = bytearray(), 0, None
     async for chunk in response.aiter_raw():
         budget.spend(len(chunk), param)
         size += len(chunk)
-        if file:
-            file.append(chunk)
-        else:
-            start += chunk
-            file = SpilledFile(start) if size > _BUFFER_BYTES else None
+        buffer += chunk
+        if len(buffer) > _BUFFER_BYTES:
+            file = file or SpilledFile(b"")
+            await asyncio.to_thread(file.append, buffer)
+            buffer = bytearray()
     if file is None:
-        return bytes(start)
+        return bytes(buffer)
+    await asyncio.to_thread(file.append, buffer)
     return file if size > _LARGE_BYTES else await asyncio.to_thread(file.read)
 
 

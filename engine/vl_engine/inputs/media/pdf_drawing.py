@@ -3,12 +3,13 @@
 import pypdfium2
 import pypdfium2.raw as pdfium
 
-from vl_engine.inputs.media.pdf_fonts import check_letters
+from vl_engine.inputs.media.pdf_content import Findings
+from vl_engine.inputs.media.pdf_fonts import check_annotation_letters, check_letters
 from vl_engine.inputs.media.pdf_objects import drawn_objects
 from vl_engine.inputs.media.pdf_streams import damaged
 
 
-def draw_page(page: pypdfium2.PdfPage, width: int, height: int) -> bytearray:
+def draw_page(page: pypdfium2.PdfPage, width: int, height: int, findings: Findings) -> bytearray:
     """Rows of RGB. Each side is scaled by itself, as resizing an image to whole tokens does."""
     bitmap = pypdfium2.PdfBitmap.new_native(width, height, pdfium.FPDFBitmap_BGR, rev_byteorder=True)
     bitmap.fill_rect((255, 255, 255, 255), 0, 0, width, height)
@@ -18,8 +19,11 @@ def draw_page(page: pypdfium2.PdfPage, width: int, height: int) -> bytearray:
         pdfium.FPDF_FFLDraw(page.formenv, *drawing)
     pixels = bytearray(bitmap.buffer)
     bitmap.close()
-    check_letters(page)
-    _check_pictures(page, is_blank=pixels.count(255) == len(pixels))
+    if findings.has_text:
+        check_letters(page)
+    check_annotation_letters(page)
+    if (is_blank := pixels.count(255) == len(pixels)) or findings.has_jbig2:
+        _check_pictures(page, is_blank)
     return pixels
 
 

@@ -40,7 +40,7 @@ class SystemFonts(pypdfium2.PdfSysfontBase):
 
 
 def check_letters(page: pypdfium2.PdfPage) -> None:
-    """Call it once the page is drawn: fields then have appearances, and it alters the page. Raises UnreadableError."""
+    """Call it once the page is drawn, since it alters the page. Raises UnreadableError."""
     _widen_empty_texts(page)
     text_page, checked = page.get_textpage(), set()
     for index in range(text_page.count_chars()):
@@ -58,6 +58,10 @@ def check_letters(page: pypdfium2.PdfPage) -> None:
             )
         checked.add(key)
     text_page.close()
+
+
+def check_annotation_letters(page: pypdfium2.PdfPage) -> None:
+    """Call it once the page is drawn, when fields have appearances. Raises UnreadableError."""
     for index in range(pdfium.FPDFPage_GetAnnotCount(page)):
         annotation = pdfium.FPDFPage_GetAnnot(page, index)
         code = _missing_letter(annotation)

@@ -64,8 +64,9 @@ class _OpenPdf:
 
     def render(self, number: int, width: int, height: int) -> bytearray:
         self._count_page()
-        with self._page(number, mended=self._structure.check(self._index(number))) as page:
-            return draw_page(page, width, height)
+        findings = self._structure.check(index := self._index(number))
+        with self._page(number, mended=self._structure.needs_mending(index)) as page:
+            return draw_page(page, width, height, findings)
 
     def text_layers(self, numbers: list[int], seconds: float) -> list[str]:
         """Of as many of these pages as it reaches in that CPU time, or as a prompt has use for."""
@@ -125,10 +126,10 @@ class _OpenPdf:
     def _count_page(self) -> None:
         if self._read >= _PAGES_PER_OPENING or self._read * self._size / self.page_count() > _BYTES_PER_OPENING:
             self.close()
-            self._open()
+            self._open(self._structure.page_ids)
         self._read += 1
 
-    def _open(self) -> None:
+    def _open(self, page_ids: list[tuple[int, int]] | None = None) -> None:
         content, self._read = self._content, 0
         self.check_unchanged()
         _unsupported.clear()
@@ -140,7 +141,7 @@ class _OpenPdf:
             raise UnreadableError(_DAMAGED)
         if self._pdf.get_formtype() == pdfium.FORMTYPE_XFA_FULL:  # its one page says "Please wait..."
             raise UnreadableError("is a dynamic XFA form, which only Adobe's programs show. Print it to a PDF")
-        self._structure = PdfStructure(io.BytesIO(content) if isinstance(content, bytes) else content.open())
+        self._structure = PdfStructure(io.BytesIO(content) if isinstance(content, bytes) else content.open(), page_ids)
         if self.page_count() < 1:
             raise UnreadableError("has no pages")
 

@@ -5,12 +5,13 @@ from decimal import Decimal
 from typing import BinaryIO
 
 import pikepdf
-from pikepdf import Array, Dictionary, Name, Object, Stream, String
+from pikepdf import Array, Dictionary, Name, Object, Stream
 
-from vl_engine.inputs.media.pdf_streams import StreamChecker, entry, listed, values
+from vl_engine.inputs.media.pdf_content import ContentChecker, Findings
+from vl_engine.inputs.media.pdf_fields import has_flawed_fields, mend_fields
+from vl_engine.inputs.media.pdf_streams import entry, inherited, lineage, listed, shown_annotations, values
 
 _DETAILED_BYTES = 2000  # of a page's content: more may be letters that are drawn as outlines
-_MOST_PARENTS = 32
 _LINE_POINTS = {"/Line": "/L", "/PolyLine": "/Vertices", "/Polygon": "/Vertices"}
 _COLOUR_OPERATORS = {1: "G", 3: "RG", 4: "K"}
 
@@ -18,13 +19,15 @@ _COLOUR_OPERATORS = {1: "G", 3: "RG", 4: "K"}
 class PdfStructure:
     """Pages are counted from 0. Its methods may raise `pikepdf.PdfError`."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file, self._pdf = file, pikepdf.open(file)
-        self._pages = [page.obj for page in self._pdf.pages]  # whatever /Count says
-        self._checker = StreamChecker(self._pdf)
+    def __init__(self, file: BinaryIO, page_ids: list[tuple[int, int]] | None = None) -> None:
+        """The `page_ids` of an earlier opening save reading every page, which is how they are counted."""
+        self._file, self._pdf = file, pikepdf.open(file, inherit_page_attributes=False)
+        self.page_ids = page_ids or [page.obj.objgen for page in self._pdf.pages]  # whatever /Count says
+        self._checker = ContentChecker(self._pdf, file)
+        self._regenerates = entry(self._pdf.Root, "/AcroForm", "/NeedAppearances") is True
 
     def __len__(self) -> int:
-        return len(self._pages)
+        return len(self.page_ids)
 
     def close(self) -> None:
         self._pdf.close()
@@ -32,12 +35,12 @@ class PdfStructure:
 
     def user_unit(self, index: int) -> float:
         """The points in one of the page's own units."""
-        unit = self._pages[index].get("/UserUnit")
+        unit = self._page(index).get("/UserUnit")
         return float(unit) if isinstance(unit, int | Decimal) and unit > 0 else 1.0
 
     def detail(self, index: int) -> float:
         """The longest side of its pictures, in pixels. It is infinite for text and drawings, which have no pixels."""
-        page = self._pages[index]
+        page = self._page(index)
         resources = page.get("/Resources")
         objects = values(entry(resources, "/XObject"))
         sides = [side for each in objects for key in ("/Width", "/Height") if isinstance(side := entry(each, key), int)]
@@ -49,17 +52,21 @@ class PdfStructure:
         is_intricate = sum(length for length in lengths if isinstance(length, int)) > _DETAILED_BYTES
         return float("inf") if has_text or has_pictures_within or is_intricate else max(sides, default=0)
 
-    def check(self, index: int) -> bool:
-        """Whether the page must be drawn from its `copy`. Raises UnreadableError if it cannot be drawn whole."""
-        page = self._pages[index]
-        self._checker.check(page)
+    def check(self, index: int) -> Findings:
+        """Raises UnreadableError if the page cannot be drawn whole."""
+        return self._checker.check(self._page(index))
+
+    def needs_mending(self, index: int) -> bool:
+        """Whether the page, once checked, must be drawn from its `copy`."""
+        page = self._page(index)
         lacks_form = not isinstance(self._pdf.Root.get("/AcroForm"), Dictionary) and _annotations(page, "/Widget")
-        return self._checker.has_corrected or bool(lacks_form or _undrawn_lines(page) or _undrawn_values(page))
+        is_flawed = lacks_form or _undrawn_lines(page) or has_flawed_fields(page, self._regenerates)
+        return self._checker.has_corrected or bool(is_flawed)
 
     def copy(self, index: int) -> bytes:
         """A mended PDF of the page alone."""
         with pikepdf.new() as copy:
-            copy.pages.append(pikepdf.Page(self._pages[index]))
+            copy.pages.append(pikepdf.Page(self._page(index)))
             page = copy.pages[0].obj
             form = self._pdf.Root.get("/AcroForm")
             defaults = {
@@ -68,39 +75,26 @@ class PdfStructure:
                 if (value := entry(form, key)) is not None
             }
             copy.Root.AcroForm = copy.copy_foreign(self._pdf.make_indirect(Dictionary(defaults)))
-            copy.Root.AcroForm.Fields = Array([_field(widget) for widget in _annotations(page, "/Widget")])
+            mend_fields(copy, page, self._regenerates)
+            copy.Root.AcroForm.Fields = Array([lineage(widget)[-1] for widget in _annotations(page, "/Widget")])
             if isinstance(layers := self._pdf.Root.get("/OCProperties"), Dictionary):
                 copy.Root.OCProperties = copy.copy_foreign(self._pdf.make_indirect(layers))
-            for widget in _undrawn_values(page):
-                del widget["/AP"]  # so that PDFium makes one
             for annotation in _undrawn_lines(page):
                 annotation.AP = Dictionary(N=_line_appearance(copy, annotation))
             copy.save(file := io.BytesIO(), compress_streams=False, stream_decode_level=pikepdf.StreamDecodeLevel.none)
         return file.getvalue()
 
+    def _page(self, index: int) -> Object:
+        page = self._pdf.get_object(self.page_ids[index])
+        if entry(page, "/Type") != Name.Page:  # qpdf makes or repairs such a page only while it reads the tree
+            page = self._pdf.pages[index].obj
+        if "/Resources" not in page and (resources := inherited(page, "/Resources")) is not None:
+            page.Resources = resources
+        return page
+
 
 def _annotations(page: Object, *kinds: str) -> list[Object]:
-    return [each for each in listed(page.get("/Annots")) if entry(each, "/Subtype") in kinds]
-
-
-def _field(widget: Object) -> Object:
-    """The topmost field that a widget belongs to."""
-    for _ in range(_MOST_PARENTS):
-        if isinstance(parent := widget.get("/Parent"), Dictionary):
-            widget = parent
-    return widget
-
-
-def _undrawn_values(page: Object) -> list[Object]:
-    """The fields that were filled in by a program which kept their empty appearance."""
-    return [
-        widget
-        for widget in _annotations(page, "/Widget")
-        if isinstance(value := widget.get("/V", entry(widget, "/Parent", "/V")), String)
-        and str(value).strip()
-        and isinstance(appearance := entry(widget, "/AP", "/N"), Stream)
-        and not pikepdf.parse_content_stream(appearance, "Tj TJ ' \" Do")
-    ]
+    return [each for each in shown_annotations(page) if entry(each, "/Subtype") in kinds]
 
 
 def _undrawn_lines(page: Object) -> list[Object]:

@@ -3,6 +3,7 @@
 import io
 import os
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media import pdf as pdf_module
 from vl_engine.inputs.media.documents import open_document
+from vl_engine.inputs.media.pdf_streams import UnreadableError
+from vl_engine.inputs.media.pdf_structure import PdfStructure
 
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 112, 3), np.uint8))
 JPEG, JPEG_2000 = saved(NOISE, "JPEG"), saved(NOISE, "JPEG2000")
@@ -46,8 +49,17 @@ def with_rows(rows):
     return JPEG[:place] + rows.to_bytes(2) + JPEG[place + 2 :]
 
 
-def packed_page(data):
-    return pdf("", more=[stream(data, "/Filter/FlateDecode")]).replace(b"/Contents 5 0 R", b"/Contents 3 0 R")
+def stamped(scanned):
+    """With other ink, in as many bytes."""
+    return scanned.replace(b"112 0 0 56 0 0 cm /I Do", b"0 0 9 9 re f      /I Do")
+
+
+def inline(jpeg):
+    return pdf(b"112 0 0 56 0 0 cm BI /W 112 /H 56 /BPC 8 /CS /RGB /F /DCT ID " + jpeg + b" EI ")
+
+
+def packed_page(data, filters="/FlateDecode"):
+    return pdf("", more=[stream(data, "/Filter" + filters)]).replace(b"/Contents 5 0 R", b"/Contents 3 0 R")
 
 
 def annotated(entries, *more, subtype="Widget", catalog=""):
@@ -70,6 +82,8 @@ def test_a_field_shows_its_value_though_the_file_has_lost_its_form():
         annotated(FIELD),
         annotated("/Parent 4 0 R", f"<<{FIELD}/Kids[3 0 R]>>"),
         annotated(FIELD + "/AP<</N 4 0 R>>", stream("/Tx BMC EMC", look)),
+        annotated(FIELD + "/AP<</N 4 0 R>>", stream("BT /F 9 Tf () Tj ET", look + font()), catalog=ACRO_FORM),
+        annotated(FIELD + "/AP<</N 4 0 R>>", stream("1 g 0 0 100 40 re f", look), catalog=ACRO_FORM),
     ):
         assert np.array_equal(drawn(flawed), clean)
     own_look = FIELD + "/AP<</N 4 0 R>>", stream("BT /F 30 Tf 2 9 Td (Ada) Tj ET", look + font())
@@ -160,7 +174,24 @@ def test_a_small_page_is_drawn_large_enough_to_read_unless_dpi_is_given():
     [
         (packed_page(PACKED[:40]), "its content is cut short"),
         (packed_page(b"\xff" * 40), "its content is damaged"),
-        (packed_page(PACKED.replace(b"re f", b"re n")), "its content is damaged"),  # only its checksum tells
+        (packed_page(PACKED.replace(b"re f", b"re x")), "its content is damaged"),  # it inflates, to a wrong checksum
+        (packed_page(PACKED[:40].hex() + ">", "[/ASCIIHexDecode/FlateDecode]"), "its content is cut short"),
+        (pdf(bytes(300)), "its content is damaged"),
+        (pdf(QUADRANT_CONTENT + "\0" * 512 + QUADRANT_CONTENT), "its content is damaged"),
+        (pdf(QUADRANT_CONTENT + "BT (cut in the mid"), "its content is damaged"),
+        (inline(JPEG[:-900] + JPEG[-2:]), "JPEG picture in it is damaged"),
+        (stamped(scan(JPEG_2000[:2000] + JPEG_2000[-2:], "/JPXDecode")), "JPEG 2000 picture in it is damaged"),
+        (stamped(scan(JPEG_2000[:12] + b"junk" + JPEG_2000[-2:], "/JPXDecode")), "JPEG 2000 picture in it is damaged"),
+        (stamped(scan(JPEG)).replace(b"/DeviceRGB", b"/Undefined"), "unknown colour space 'Undefined'"),
+        (pdf("0 0 1 1 re f " * 99 + "/I Do " + "0 0 1 1 re f " * 99), "a picture .* is missing"),
+        (
+            pdf(
+                "/G gs " + QUADRANT_CONTENT,
+                page="/Resources<</ExtGState<</G<</SMask<</S/Luminosity/G 3 0 R>>>>>>>>",
+                more=[stream("garbage!", "/Subtype/Form/BBox[0 0 112 56]/Filter/FlateDecode")],
+            ),
+            "a part of its content is (damaged|cut short)",
+        ),
         (pdf("(" + QUADRANT_CONTENT), "its content is damaged"),
         (pdf("").replace(b"/Contents 4", b"/Contents 9"), "its content is missing"),
         (scan(JPEG).replace(b"/I 3 0 R", b"/I 9 0 R"), "a picture .* is missing"),
@@ -194,8 +225,65 @@ def test_flaws_that_lose_nothing_are_forgiven():
     flusher = zlib.compressobj()
     unended = flusher.compress(QUADRANT_CONTENT.encode()) + flusher.flush(zlib.Z_SYNC_FLUSH)
     unused_junk = {"page": "/Resources<</XObject<</I 3 0 R>>>>", "more": [stream("junk", "/Filter/FlateDecode")]}
-    for data in (packed_page(PACKED[:-4]), packed_page(unended), pdf(QUADRANT_CONTENT, **unused_junk)):
+    for data in (
+        *map(packed_page, (PACKED[:-4], PACKED[:-4] + b"1234", PACKED[:-2] + b"\r\n", unended)),
+        pdf(QUADRANT_CONTENT, **unused_junk),
+        pdf(QUADRANT_CONTENT + "("),
+        pdf(QUADRANT_CONTENT + "\0" * 512),
+    ):
         assert np.array_equal(drawn(data), drawn(pdf(QUADRANT_CONTENT)))
+    assert not ink(pdf("").replace(b"/Contents 4 0 R", b"/Contents  null"))
+    assert np.array_equal(drawn(inline(JPEG)), drawn(scan(JPEG)))
+    assert ink(scan(JPEG_2000, "/JPXDecode"))
+
+
+@pytest.mark.parametrize("flags", [2, 32], ids=["Hidden", "NoView"])
+def test_an_annotation_that_is_not_shown_may_be_broken(flags):
+    data = annotated(FIELD + "/AP<</N 4 0 R>>", stream("/Lost Do", "/BBox[0 0 9 9]"))
+    assert not ink(data.replace(b"/F 4/", b"/F %d/" % flags))
+    with refused("is missing from the file"):
+        drawn(data)
+
+
+def test_a_form_may_draw_what_only_its_page_lists():
+    forms = [("/B Do", "/Resources<</ProcSet[/PDF]>>"), (QUADRANT_CONTENT, "")]
+    more = [stream(content, "/Subtype/Form/BBox[0 0 112 56]" + entries) for content, entries in forms]
+    data = pdf("/A Do", page="/Resources<</XObject<</A 3 0 R/B 4 0 R>>>>", more=more)
+    assert np.array_equal(drawn(data), drawn(pdf(QUADRANT_CONTENT)))
+
+
+def test_a_font_with_unknown_letters_is_refused_only_where_it_shows_some():
+    glyphs = "/Subtype/CIDFontType2/BaseFont/Arial/CIDSystemInfo<</Registry(Adobe)/Ordering(Identity)/Supplement 0>>"
+    resources = font("Arial", f"/Encoding/Identity-H/DescendantFonts[<<{glyphs}>>]").replace("/Type1", "/Type0")
+    for text in ("", "[<0003> 9 <0003>] TJ", "3 Tr <0024> Tj"):
+        assert ink(pdf(f"{QUADRANT_CONTENT} BT /F 9 Tf {text} ET", page=resources))
+    with refused("font 'Arial' is not embedded"):
+        drawn(pdf("/F 9 Tf q 3 Tr Q BT <0024> Tj ET", page=resources))
+
+
+def test_a_field_whose_letters_are_outlines_needs_no_font():
+    look = stream("0 0 9 9 re f", "/Subtype/Form/BBox[0 0 100 40]")
+    assert ink(annotated(FIELD.replace("(Ada)", "<FEFF4E2D>") + "/AP<</N 4 0 R>>", look, catalog=ACRO_FORM)) == 81
+
+
+@pytest.mark.skipif(not any(Path("/usr/share/fonts").rglob("DejaVuSans.ttf")), reason="needs fonts-dejavu-core")
+@pytest.mark.parametrize("form", [ACRO_FORM, ACRO_FORM.replace("<<", "<</NeedAppearances true"), ""])
+@pytest.mark.parametrize("flags", [0, 4096], ids=["line", "multiline"])
+def test_a_field_shows_vietnamese_letters(form, flags):
+    def filled(value):
+        return annotated(FIELD.replace("(Ada)", f"<FEFF{value.encode('utf-16-be').hex()}>/Ff {flags}"), catalog=form)
+
+    assert ink(filled("Nguyễn")) > ink(filled("Nguyẽn")) > ink(filled("ễ")) > 20
+
+
+def test_a_file_that_is_opened_anew_has_the_same_pages():
+    data = pdf("/X Do", "/Lost Do", more=[stream(QUADRANT_CONTENT, "/Subtype/Form/BBox[0 0 112 56]")])
+    data = data.replace(b"/Count 2", b"/Count 1/Resources<</XObject<</X 3 0 R>>>>")
+    data = data.replace(b"/Kids[4 0 R", b"/Kids[4 0 R <</Type/Page/MediaBox[0 0 9 9]>>")  # a page with no number
+    structure = PdfStructure(io.BytesIO(data), PdfStructure(io.BytesIO(data)).page_ids)
+    assert len(structure) == 3 and structure.check(0) == structure.check(1)
+    with pytest.raises(UnreadableError, match="is missing"):
+        structure.check(2)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
@@ -40,10 +41,10 @@ class Ingress:
         """`given_keys` are those of the program that deployed it. A config has those of its `serve run` instead."""
         bind_replica_port_to_node_address()
         map_large_buffers()
-        own_keys = ApiKeys.from_environment()
-        keys = (await asyncio.to_thread(serve_run_keys) if given_keys is None else given_keys).or_else(own_keys)
-        if settings.fleet.allowed_lora_sources:
-            keys.require_admin()
+        own_keys, application = ApiKeys.from_environment(), serve.get_replica_context().app_name
+        keys = await asyncio.to_thread(serve_run_keys, application) if given_keys is None else given_keys
+        keys = keys.or_else(own_keys)
+        keys.check_enough_for(settings.fleet)
         checkpoint = await asyncio.to_thread(Checkpoint.from_settings, settings.engine)
         tokenizer = await asyncio.to_thread(Tokenizer, checkpoint)
         self._backend = await ServeBackend.start(engine, settings.fleet, checkpoint_name(settings.engine))
@@ -53,7 +54,7 @@ class Ingress:
         service = Service(settings, checkpoint, tokenizer, self._backend, adapters)
         self._http = http_app(service, keys, proxied=launch is None)
         if given_keys is None:
-            self._following = asyncio.create_task(follow_serve_run(keys, own_keys))
+            self._following = asyncio.create_task(follow_serve_run(keys, own_keys, application))
         if launch:
             self._listener = HttpListener(self._http, launch)
         else:

@@ -13,7 +13,9 @@ import yaml
 
 from benchmarks.service import started
 from testbed.clusters import free_port, read_config
-from vl_serve.api.serve_run_keys import is_serve_run
+from vl_serve import ray_internals
+from vl_serve.api import serve_run_keys as runs
+from vl_serve.api.keys import ApiKeys
 
 SERVE = str(Path(sys.executable).with_name("serve"))
 CLUSTER = """
@@ -27,17 +29,56 @@ with local_cluster(num_cpus=4, num_gpus=0) as node:
 """
 
 
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        ("run configs/prod.yaml", True),
-        ("run --address head:6379 config", True),
-        ("run other.app:build --name other", False),
-        ("status", False),
-    ],
-)
-def test_only_a_run_of_a_config_decides_the_keys(arguments, expected):
-    assert is_serve_run(subprocess.list2cmdline(["python", "/my tools/serve", *arguments.split()])) == expected
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Starts a process with the command line of `serve run`, and gives the keys afterwards. A list stands for Ray."""
+    (tmp_path / "serve").write_text("print(flush=True); input()")
+    for name, path in {"our config": "vl_serve.app:build", "other.yaml": "other:app", "wrapped": "mine:build"}.items():
+        (tmp_path / name).write_text(yaml.safe_dump({"applications": [{"name": name, "import_path": path}]}))
+    drivers, store, on_its_node = [], {}, runs._read_on_its_node
+    monkeypatch.setattr(ray_internals, "drivers", lambda: drivers)
+    monkeypatch.setattr(ray_internals, "serve_instance_id", lambda: "serve")
+    monkeypatch.setattr(ray_internals, "saved_in_cluster", store.get)
+    monkeypatch.setattr(ray_internals, "save_in_cluster", store.__setitem__)
+    monkeypatch.setattr(runs, "_read_on_its_node", lambda each: (runs.read_run if each.running else on_its_node)(each))
+
+    def run(*arguments, key=None, running=True):
+        command, environment = [sys.executable, "serve", "run", *arguments], {"VL_SERVE_API_KEY": key} if key else {}
+        with subprocess.Popen(command, cwd=tmp_path, env=environment, stdin=-1, stdout=-1) as process:
+            process.stdout.readline()
+            line = subprocess.list2cmdline(command)
+            drivers.append(ray_internals.Driver(str(len(drivers)), line, "127.0.0.1", process.pid, running))
+            try:
+                return runs.serve_run_keys("wrapped")
+            finally:
+                process.kill()
+
+    return run
+
+
+@pytest.mark.parametrize("key", [None, "other", " "])
+@pytest.mark.parametrize("arguments", ["other.app --name b", "my-app:app", "other.app:build", "-a auto other.yaml"])
+def test_an_unrelated_command_leaves_the_keys_alone(run, arguments, key):
+    run("--address", "head:6379", "our config", key="ours")
+    assert run(*arguments.split(), key=key).caller("Bearer ours").tenant.name == "key-1"
+
+
+def test_a_config_with_a_builder_of_its_own_is_known_by_its_applications_name(run):
+    run("our config", key="first")
+    assert run("wrapped", key="second").caller("Bearer second").tenant.name == "key-1"
+
+
+def test_a_run_that_ended_unread_is_logged_and_closes_a_server_that_has_no_other_key(run, monkeypatch):
+    lines = []
+    monkeypatch.setattr(runs.logger, "warning", lines.append)
+    assert not run("--non-blocking", "other.app", running=False).unread
+    assert not run("stopped.yaml", running=False).unread
+    keys = run("--non-blocking", "configs/prod.yaml", running=False)
+    assert keys.or_else(ApiKeys()).unread and not keys.or_else(ApiKeys(["the node's"])).unread
+    assert len(lines) == 1 and "--non-blocking" in lines[0]
+    assert not run("our config").unread
+    run("our config", key="ours")
+    assert len(run("--non-blocking", "prod.yaml", running=False)) == 1
 
 
 def test_the_key_of_serve_run_takes_effect_outlasts_it_gives_way_to_the_next_and_is_in_no_log(tmp_path):

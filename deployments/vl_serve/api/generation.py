@@ -62,11 +62,15 @@ class GenerationEndpoint:
             with (
                 service.request_context(self.operation, self.id_prefix, request.headers, request.user) as context,
                 state.open_requests.track(),
+                state.bodies.room.open(request.user.tenant.name) as upload,
             ):
-                async with state.bodies.read(request) as body:
+                async with state.bodies.read(request, upload) as body:
                     with while_connected(request):
                         formatter = await self.accept(service, service.admit(context, body), body)
                 del body  # its base64 would otherwise live as long as the stream
+                state.bodies.room.keep_files(
+                    upload, sum(each.prompt.file_bytes for each in formatter.generation.requests)
+                )
                 writer = ResponseWriter(send, formatter.streamed, unknown_fields.headers(formatter.ignored_fields))
                 with while_connected(request):
                     if formatter.streamed:

@@ -15,7 +15,7 @@ from vl_serve.api.access_log import AccessLogMiddleware, log_entry
 from vl_serve.api.connection import BodyReader, bytes_response, error_response
 from vl_serve.api.errors import CLIENT_LEFT, ApiError, as_api_error
 from vl_serve.api.generation import GenerationEndpoint, StreamPacer
-from vl_serve.api.keys import ApiKeys, Caller
+from vl_serve.api.keys import UNREAD_KEYS, ApiKeys, Caller
 from vl_serve.api.local_access import KeylessPolicy
 from vl_serve.api.request_id import HEADER as REQUEST_ID
 from vl_serve.api.request_id import RequestIdMiddleware
@@ -45,7 +45,7 @@ def http_app(service: Service, keys: ApiKeys, proxied: bool = False) -> Starlett
     app = Starlette(routes=routes, middleware=middleware, exception_handlers={404: _no_route, 405: _wrong_method})
     app.router.redirect_slashes = False
     app.state.service, app.state.keys = service, keys
-    app.state.bodies = BodyReader(service.settings, service.backend.telemetry.counts)
+    app.state.bodies = BodyReader(service.settings, service.backend.telemetry.counts, proxied)
     app.state.pacer = StreamPacer(proxied)
     app.state.open_requests = OpenRequests()
     return app
@@ -107,6 +107,8 @@ class _KeyMiddleware:
             if route and route.admin and self._admin_routes_on:
                 self._keys.check_admin(authorization)
             elif not self._keys and path != _HEALTH:
+                if self._keys.unread and not self._keyless.open:
+                    raise ApiError(403, UNREAD_KEYS, code="api_key_unread")
                 self._keyless.check(scope)
             elif not (route and route.public):
                 caller = self._keys.caller(authorization)

@@ -14,12 +14,18 @@ import yaml
 from vl_engine.config.declaration import Parser, integer, switch
 from vl_engine.errors import StartupError
 from vl_serve.api.errors import ApiError
+from vl_serve.routing.settings import FleetSettings
 from vl_serve.routing.tenants import Tenant
 
 # vLLM's variable counts too, or a server that was moved over from vLLM would start with no key.
 KEY_VARIABLES = ("VL_SERVE_API_KEY", "VLLM_API_KEY")
 NAMED_KEYS_VARIABLE = "VL_SERVE_API_KEYS"
 ADMIN_KEY_VARIABLE = "VL_SERVE_ADMIN_KEY"
+UNREAD_KEYS = (
+    "The environment of `serve run` could not be read, as after --non-blocking, so an API key in it is not used. "
+    f"Run it without --non-blocking and as Ray's user, or set {KEY_VARIABLES[0]} for `ray start`. "
+    "To serve without a key, set allow_unauthenticated."
+)
 
 
 class Caller(NamedTuple):
@@ -43,9 +49,13 @@ class ApiKeys:
 
     A key with no tenant is one of its own, named by its position: key-1, key-2. The first such key is the operator's,
     and may read the metrics. The `admin` keys open the routes that change the fleet, and only those.
+    `unread` says that there are no keys, but that the operator may have given some which could not be read.
     """
 
-    def __init__(self, keys: Iterable[str | tuple[str, Tenant]] = (), admin: Iterable[str] = ()) -> None:
+    def __init__(
+        self, keys: Iterable[str | tuple[str, Tenant]] = (), admin: Iterable[str] = (), unread: bool = False
+    ) -> None:
+        self.unread = unread
         self._tenants: dict[bytes, Tenant] = {}  # by the key's digest
         plain_tenants = itertools.chain([Tenant(metrics=True)], itertools.repeat(Tenant()))
         for position, each in enumerate(keys, 1):
@@ -66,14 +76,16 @@ class ApiKeys:
         """These keys, with the other's API keys if there are none here, and likewise its admin keys."""
         keys = ApiKeys()
         keys._tenants, keys._admin = self._tenants or other._tenants, self._admin or other._admin
+        keys.unread = not keys and (self.unread or other.unread)
         keys._check_admin_differs()
         return keys
 
     def replace_with(self, other: "ApiKeys") -> None:
-        self._tenants, self._admin = other._tenants, other._admin
+        self._tenants, self._admin, self.unread = other._tenants, other._admin, other.unread
 
-    def require_admin(self) -> None:
-        if not self._admin:
+    def check_enough_for(self, fleet: FleetSettings) -> None:
+        """Raises StartupError if the settings need a key that is not here."""
+        if fleet.allowed_lora_sources and not self._admin:
             raise StartupError(
                 f"allowed_lora_sources lets callers change the fleet, so set a key in {ADMIN_KEY_VARIABLE}."
             )

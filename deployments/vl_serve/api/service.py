@@ -5,23 +5,25 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from vl_engine.errors import RequestError
 from vl_engine.frontend.generation import Frontend, Generation
+from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
-from vl_engine.protocol.request import SchedulingClass
+from vl_engine.protocol.request import Prompt, SchedulingClass
 from vl_engine.sampling_params import SamplingParams
 from vl_serve.adapters.served import ServedAdapters
 from vl_serve.api import responses
 from vl_serve.api.errors import CLIENT_LEFT, ApiError, status_of
 from vl_serve.api.keys import Caller
+from vl_serve.api.parsing_turn import parsing_turn
 from vl_serve.api.requests import DetokenizeRequest, TokenizeRequest
 from vl_serve.routing.backend import Backend
 from vl_serve.routing.tenants import TenantLimiter
@@ -101,7 +103,9 @@ class Service:
     ) -> Generation:
         """`Frontend.prepare`, for a generation that will run on the backend."""
         self.max_model_len()
-        with self.backend.reading_files(context.scheduling.tenant):
+        async with self._reading_files(
+            context.scheduling.tenant, [inputs] if isinstance(inputs, Conversation) else inputs
+        ):
             generation = await self.frontend.prepare(
                 context.id,
                 inputs,
@@ -117,13 +121,31 @@ class Service:
         context.record.expect_prompt_tokens(generation.usage.prompt_tokens)
         return generation
 
+    @contextlib.asynccontextmanager
+    async def _reading_files(self, tenant: str, prompts: Sequence[Conversation | RawPrompt]) -> AsyncIterator[None]:
+        refs = (ref for prompt in prompts for ref in prompt.media)
+        files = (
+            file for ref in refs for file in (ref.source if isinstance(ref.source, list | tuple) else [ref.source])
+        )
+        uploaded = all(not isinstance(file, str) or scheme_of(file) == "data" for file in files)
+        if not uploaded and (turn := parsing_turn.get()):
+            await turn.give_up()
+        with self.backend.reading_files(tenant, uploaded):
+            yield
+
+    async def build_prompt(self, conversation: Conversation) -> Prompt:
+        """For a route that only counts or lists its tokens."""
+        async with self._reading_files(turn.tenant if (turn := parsing_turn.get()) else "", [conversation]):
+            return await self.frontend.builder.build(conversation)
+
     async def tokenize(self, fields: TokenizeRequest) -> responses.TokenizeResponse:
         builder, max_model_len = self.frontend.builder, self.max_model_len()
         self.model_name(fields.model)
         if fields.prompt is not None and fields.messages is None:
             tokens = await builder.tokenize(fields.prompt)
         elif fields.messages is not None and fields.prompt is None:
-            tokens = (await builder.chat(fields.messages, **fields.template_arguments())).token_ids
+            conversation = await asyncio.to_thread(builder.read_chat, fields.messages, **fields.template_arguments())
+            tokens = (await self.build_prompt(conversation)).token_ids
         else:
             raise RequestError("Set exactly one of prompt and messages.", "prompt")
         answer: responses.TokenizeResponse = {

@@ -45,8 +45,7 @@ def serve_until_stopped(
         signals.install()
         # These checks need no Ray, so they come first and fail fast.
         keys = ApiKeys.from_environment()
-        if settings.fleet.allowed_lora_sources:
-            keys.require_admin()
+        keys.check_enough_for(settings.fleet)
         tls_context(launch)
         with listen(launch.host, launch.port) as listener:
             host, port = listener.getsockname()[:2]

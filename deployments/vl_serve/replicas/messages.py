@@ -82,7 +82,7 @@ class EngineLost(NamedTuple):
 class EngineHung(NamedTuple):
     """The attempt should move if there is another replica. It is repeated while the engine hangs."""
 
-    verdict: Verdict | None = None  # as in `EngineLost`
+    silent_s: float
 
 
 # From a replica, on a token connection.

@@ -92,6 +92,13 @@ class LoadMeter:
         reported_s = cost.prefill_s(load, stats.pending_prefill_tokens, stats.pending_patches)
         return load._replace(taken_at=now, backlog_s=min(reported_s + unseen_s, unfinished_s), kv_demand=kv_demand)
 
+    def longest_step_s(self, stats: EngineStats, step_tokens: int) -> float:
+        """The estimate of a step that encodes all waiting pictures, and prefills as many tokens as a step may."""
+        load, prefills = self._capacity(stats), self._prefilling.values()
+        tokens = max(sum(prefill.tokens for prefill in prefills), stats.pending_prefill_tokens)
+        patches = max(sum(prefill.patches for prefill in prefills), stats.pending_patches)
+        return float(cost.step_s(load) + cost.prefill_s(load, min(tokens, step_tokens), patches))
+
     def waiting_work(self) -> WorkByClass:
         """The requests that have no token yet."""
         work: WorkByClass = {}

@@ -66,6 +66,12 @@ class _OpenRequest:
     submitted: bool = False  # to the engine
     output_tokens: int = 0
     began: "asyncio.Future[None] | None" = None  # of a request on trial: done at its first token
+    came_in_silence: bool = False  # it was submitted to an engine that has not been heard since it fell silent
+
+    @property
+    def may_be_the_slow_one(self) -> bool:
+        """Such a request stays on a silent engine, since it would take as long on the next, or hang that too."""
+        return self.submitted and not self.output_tokens and not self.came_in_silence
 
     def end(self) -> None:
         if not self.ended.done():
@@ -204,6 +210,7 @@ class EngineReplica:
             self._fail(opened, failure)
         else:
             opened.submitted = True
+            opened.came_in_silence = self._watchdog.late_s > 0
 
     async def _try(self, request: Request, opened: _OpenRequest) -> None:
         """Runs a request to its first token with no other such request beside it, so that a death has one suspect."""
@@ -236,12 +243,19 @@ class EngineReplica:
         while self._is_healthy():
             await asyncio.sleep(TICK_S)
             was_late, last, stats = self._watchdog.late_s, stats, self._engine.stats
-            self._watchdog.tick(stats is not last, cpu_seconds(self._engine.info.pids))
+            step_s = self._meter.longest_step_s(stats, self._engine.info.max_num_batched_tokens)
+            self._watchdog.tick(stats is not last, cpu_seconds(self._engine.info.pids), step_s)
+            if was_late and not self._watchdog.late_s:
+                for opened in self._open_requests():
+                    opened.came_in_silence = False
             if was_late or self._watchdog.late_s:
                 self._broadcast(self._load_update())
-            for ingress in self._ingresses.values() if self._watchdog.hung else ():
-                for opened in ingress.requests.values():
-                    opened.sender.post(opened.attempt_id, EngineHung(self._verdict(opened)))
+            for opened in self._open_requests() if self._watchdog.hung else ():
+                if not opened.may_be_the_slow_one:
+                    opened.sender.post(opened.attempt_id, EngineHung(self._watchdog.late_s))
+
+    def _open_requests(self) -> list[_OpenRequest]:
+        return [opened for ingress in self._ingresses.values() for opened in ingress.requests.values()]
 
     async def check_health(self) -> None:
         if not self._watches:  # the constructor has no event loop, and Serve calls this right after it

@@ -88,23 +88,23 @@ class AdmissionController:
         self._file_bytes: Counter[str] = Counter()  # by tenant
         self._lock = threading.RLock()  # for those bytes, since files are read in threads
 
-    def admit(self, tenant: str, queue: QueueState, replicas: int, least_wait_s: float, file_bytes: int) -> float:
+    def admit(self, tenant: str, queue: QueueState, replicas: int, least_wait_s: float) -> float:
         """Returns the request's modelled wait, or 0 if there is no replica. Raises OverloadedError."""
-        self._check_room(tenant, file_bytes)
         if seconds := retry_after_s(queue, replicas, least_wait_s, self._settings, self.correction.ratio, tenant):
             self._metrics.refusals += 1
             raise OverloadedError(seconds)
         return modelled_wait_s(queue, replicas, least_wait_s) if replicas else 0.0
 
     @contextlib.contextmanager
-    def reading_files(self, tenant: str) -> Iterator[None]:
-        """Counts the files of the prompts that are built in the block, as they arrive. Raises OverloadedError."""
+    def reading_files(self, tenant: str, uploaded: bool = False) -> Iterator[None]:
+        """Counts the files of the prompts that are built in the block, as they arrive. See `Backend`."""
         held = 0
 
         def hold(size: int) -> None:
             nonlocal held
             with self._lock:
-                self._check_room(tenant, size, held)
+                if not uploaded:
+                    self._check_room(tenant, size, held)
                 self._count(tenant, size)
                 held += size
 
@@ -124,7 +124,7 @@ class AdmissionController:
         finally:
             self._count(tenant, -size)
 
-    def _check_room(self, tenant: str, size: int, held: int = 0) -> None:
+    def _check_room(self, tenant: str, size: int, held: int) -> None:
         """For a request that holds `held` bytes and wants `size` more. One that is alone always has room."""
         with self._lock:
             own, total = self._file_bytes[tenant], self._file_bytes.total()

@@ -24,7 +24,7 @@ class Attempt:
         self.booked: str | None = None  # the replica that it was last sent to
         self.connection: ReplicaConnection | None = None  # of the replica that accepted it
         self.accepted_at = 0.0
-        self.drained = False  # that replica was lost to a planned shutdown, not to a crash
+        self.drained = False  # that replica was left for a planned shutdown or a hang, not lost to a crash
         self.passed_on = False  # that replica could not get its adapter
         self.engine_lost: EngineLost | None = None
         self.failure: Exception | None = None

@@ -54,8 +54,11 @@ class Backend(Protocol):
     def admit(self, scheduling: SchedulingClass) -> None:
         """Raises OverloadedError if a request would be refused now. Call it before fetching its media."""
 
-    def reading_files(self, tenant: str) -> contextlib.AbstractContextManager[None]:
-        """Build a prompt in this block. It raises OverloadedError once there is no room for the prompt's files."""
+    def reading_files(self, tenant: str, uploaded: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Build a prompt in this block. It raises OverloadedError once there is no room for the prompt's files.
+
+        Files that were `uploaded` have waited for their room as a body, and are never refused.
+        """
 
     def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         """Yields the output since the last yield, as one update for each choice. Closing it aborts the request.
@@ -85,7 +88,7 @@ class LocalBackend:
     def admit(self, scheduling: SchedulingClass) -> None:
         pass
 
-    def reading_files(self, tenant: str) -> contextlib.AbstractContextManager[None]:
+    def reading_files(self, tenant: str, uploaded: bool = False) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     async def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:

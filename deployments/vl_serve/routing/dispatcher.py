@@ -70,13 +70,11 @@ class Dispatcher:
         """Whether one has just gone while Serve still listed it, which a planned shutdown never does."""
         return self._clock.monotonic() - self._lost_at < _RECENT_S
 
-    def admit(
-        self, scheduling: SchedulingClass = SchedulingClass(), service_s: float = 0, file_bytes: int = 0
-    ) -> float:
+    def admit(self, scheduling: SchedulingClass = SchedulingClass(), service_s: float = 0) -> float:
         """See `Backend.admit` and `AdmissionController.admit`."""
         queue, table = self._queue.state(scheduling, service_s), self._fleet.table
         least_wait_s = table.least_wait_s(self._clock.time())
-        return self.admission.admit(scheduling.tenant, queue, len(table), least_wait_s, file_bytes)
+        return self.admission.admit(scheduling.tenant, queue, len(table), least_wait_s)
 
     async def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         """See `Backend.stream`."""
@@ -86,7 +84,7 @@ class Dispatcher:
         profile = RequestProfile.of(request) if inline else await asyncio.to_thread(RequestProfile.of, request)
         modelled_s = 0.0
         if not (record and record.admitted):
-            modelled_s = self.admit(request.scheduling, self._queue.service_s(profile), request.prompt.file_bytes)
+            modelled_s = self.admit(request.scheduling, self._queue.service_s(profile))
         if record:
             record.admitted = True
 
@@ -190,8 +188,8 @@ class Dispatcher:
             attempt.fail(ReplicaLostError(message.reason))
         elif isinstance(message, EngineHung):
             if self._fleet.table and source.replica not in self._fleet.table and not attempt.failure:
-                attempt.engine_lost = EngineLost("its engine hangs", message.verdict)
-                attempt.fail(ReplicaLostError(attempt.engine_lost.reason))
+                attempt.drained = True  # its engine may only be slow, so this is no death
+                attempt.fail(ReplicaLostError(f"its engine has been silent for {message.silent_s:g} s"))
         else:
             attempt.fail(message)
 

@@ -54,7 +54,7 @@ class RetryBudget:
     """Counts one request's failed attempts, and decides whether it gets another."""
 
     deaths: int = 0  # a replica died while it ran the request
-    drains: int = 0  # a replica was shut down, or killed by another request, while it ran the request
+    drains: int = 0  # a replica was shut down, hung, or was killed by another request, while it ran the request
     rejections: int = 0  # an attempt failed before it reached an engine, so the request cannot have been the cause
     on_trial: bool = False  # the last engine died before giving it a token
     convicted: bool = False  # so did the next, while this request was the only one on trial there

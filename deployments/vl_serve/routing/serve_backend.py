@@ -66,8 +66,8 @@ class ServeBackend:
     def admit(self, scheduling: SchedulingClass) -> None:
         self._dispatcher.admit(scheduling)
 
-    def reading_files(self, tenant: str) -> AbstractContextManager[None]:
-        return self._dispatcher.admission.reading_files(tenant)
+    def reading_files(self, tenant: str, uploaded: bool = False) -> AbstractContextManager[None]:
+        return self._dispatcher.admission.reading_files(tenant, uploaded)
 
     def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         return self._dispatcher.stream(request, record)

@@ -34,8 +34,8 @@ class FleetSettings(Declared):
     hang_timeout_s: float = setting(
         3.0,
         number(),
-        "A replica gets no requests while its engine has been silent and idle for this long, or on a GPU, silent for "
-        "three times as long.",
+        "A replica gets no requests while its engine has been silent and idle for this long. A busy engine gets three "
+        "times as long on a GPU and ten times on a CPU, or five times its step's estimate if that is more.",
     )
     max_failovers: int = setting(2, integer(0), "How often a request may move on from a replica that died under it.")
     replica_timeout_s: float = setting(

@@ -9,7 +9,6 @@ import tracemalloc
 
 import pytest
 
-from testbed.clusters import wait_until
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, serving
 from vl_engine.errors import RequestError
 from vl_serve.api.body import parse_object
@@ -64,19 +63,11 @@ def test_a_body_of_undeclared_length_is_refused_while_it_is_read(api):
     assert LIMITS.max_body_bytes < sent < 1.25 * LIMITS.max_body_bytes
 
 
-def test_the_body_limit_is_exact_and_stalled_uploads_share_a_bounded_budget(demo_engine):
+def test_the_body_limit_is_exact(demo_engine):
     body = json.dumps({"messages": HELLO, "max_tokens": 1}).encode()
-    with serving(demo_engine, max_body_bytes=1000, max_held_media_bytes=4000) as api:
+    with serving(demo_engine, max_body_bytes=1000) as api:
         assert api.post(CHAT, content=body.ljust(1000)).status_code == 200
         api.refusal(body.ljust(1001), status=413)
-        stalled = [upload(api, "Content-Length", 1000) for _ in range(4)]
-        for connection in stalled:
-            connection.send(b" " * 999)
-            api.get("/health")  # by its answer, the server has read those bytes
-        assert api.refusal(body, status=429)["code"] == "overloaded"
-        for connection in stalled:
-            connection.close()
-        wait_until(lambda: api.post(CHAT, content=body).status_code == 200, 10)
 
 
 @pytest.mark.parametrize("depth", [LIMITS.max_json_depth + 1, 10 * LIMITS.max_json_depth, 1_000_000])

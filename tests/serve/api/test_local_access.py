@@ -108,3 +108,12 @@ def test_a_page_of_another_site_cannot_make_a_local_server_generate(demo_engine)
         cases = ({}, {"origin": api.url}, {"origin": "https://site.test"}, {"host": "site.test"})
         answers = [api.post(CHAT, json={"messages": HELLO, "max_tokens": 1}, headers=each) for each in cases]
     assert [answer.status_code for answer in answers] == [200, 200, 403, 403]
+
+
+@pytest.mark.parametrize(("is_open", "status"), [(False, 403), (True, 200)])
+def test_a_server_whose_keys_could_not_be_read_refuses_even_its_own_machine(demo_engine, monkeypatch, is_open, status):
+    monkeypatch.setattr("tests.serve.servers.ApiKeys", lambda *_: ApiKeys(unread=True))
+    with serving(demo_engine, allow_unauthenticated=is_open) as api:
+        answer = api.get("/v1/models")
+        assert (answer.status_code, "--non-blocking" in answer.text) == (status, not is_open)
+        assert api.get("/health").status_code == 200

@@ -7,6 +7,7 @@ from asyncio import sleep
 import pytest
 
 from tests.serve.routing.fake_fleet import CLOCK, HOP_S, STEP_S, FakeFleet, answer, in_fake_time, request
+from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.protocol.messages import MediaFile
 from vl_engine.protocol.request import Grid, Media, Prompt, Span, Update
 from vl_serve.replicas.channel import ConnectionEvent
@@ -111,16 +112,22 @@ async def test_a_file_goes_to_a_replica_only_when_it_asks():
 
 
 @in_fake_time
-async def test_held_files_are_bounded_in_bytes_with_room_kept_for_text_and_for_a_light_tenant():
+async def test_downloads_are_bounded_by_held_files_with_room_kept_for_a_light_tenant_and_uploads_are_not_refused():
     fleet = FakeFleet({"a": 0.0}, max_held_media_bytes=800)
-    sent = [with_photo(request(seed, tenant="flood"), 100) for seed in range(8)]
-    sent += [with_photo(request(8, tenant="light"), 100), request(9, tenant="flood")]
-    streams = list(map(fleet.start, sent))
+
+    def read(tenant, uploaded=False):
+        with fleet.dispatcher.admission.reading_files(tenant, uploaded):
+            ByteBudget(1000).spend(100, "image")
+
+    streams = [fleet.start(with_photo(request(seed, tenant="flood"), 100)) for seed in range(7)]
     await sleep(AFTER_TWO_TOKENS)
-    assert fleet.metrics.held_media_bytes == 800
-    outcomes = await asyncio.gather(*streams, return_exceptions=True)
-    assert [index for index, outcome in enumerate(outcomes) if isinstance(outcome, OverloadedError)] == [7]
-    assert "max_held_media_bytes" in str(outcomes[7])
+    assert fleet.metrics.held_media_bytes == 700
+    with pytest.raises(OverloadedError, match="max_held_media_bytes"):
+        read("flood")
+    read("light")
+    read("flood", uploaded=True)
+    streams.append(fleet.start(with_photo(request(7, tenant="flood"), 100)))
+    await asyncio.gather(*streams)
     await fleet.assert_nothing_is_held()
 
 

@@ -5,9 +5,12 @@ from asyncio import sleep
 import pytest
 
 from tests.serve.routing.fake_fleet import HOP_S, STEP_S, FakeFleet, answer, in_fake_time, request
+from vl_engine.protocol.stats import EngineStats, Rates
+from vl_serve.replicas.cost import MediaProfile, RequestProfile
 from vl_serve.replicas.messages import NO_ATTEMPT, EngineHung
+from vl_serve.replicas.meter import LoadMeter
+from vl_serve.replicas.replica import _OpenRequest
 from vl_serve.replicas.watchdog import TICK_S, Watchdog
-from vl_serve.routing.backend import UnavailableError
 from vl_serve.routing.settings import FleetSettings
 
 
@@ -46,28 +49,44 @@ async def test_a_hung_replicas_stream_stays_until_there_is_another_replica_and_t
     stream = fleet.start(request(max_tokens=20))
     await sleep(HOP_S + 2.5 * STEP_S)
     set_hung(fleet["a"], True)
-    fleet["a"].post(1, EngineHung())
+    fleet["a"].post(1, EngineHung(3.0))
     await sleep(5)
     assert fleet["a"].aborted == []
     fleet.add("b")
-    fleet["a"].post(1, EngineHung())
+    fleet["a"].post(1, EngineHung(3.0))
     assert await stream == answer(request(max_tokens=20))
-    assert (+fleet.metrics.failovers, fleet["a"].aborted) == ({"death": 1}, [1])
+    assert (+fleet.metrics.failovers, fleet["a"].aborted) == ({"drain": 1}, [1])
 
 
 @in_fake_time
-async def test_a_request_that_hangs_two_engines_does_not_reach_a_third():
-    fleet = FakeFleet({"a": 0.0, "b": 1.0, "c": 2.0})
+async def test_leaving_silent_engines_costs_no_failover_and_convicts_nobody():
+    fleet = FakeFleet({"a": 0.0, "b": 1.0, "c": 2.0}, max_failovers=0)
     stream = fleet.start(request())
-    for attempt, name, verdict in ((1, "a", None), (2, "b", "culprit")):
+    for attempt, name in ((1, "a"), (2, "b")):
         await sleep(2 * HOP_S)
         set_hung(fleet[name], True)
-        fleet[name].post(attempt, EngineHung(verdict))
-    with pytest.raises(UnavailableError):
-        await stream
-    with pytest.raises(UnavailableError, match="not accepted again"):
-        await fleet.ask(request())
-    assert fleet["c"].received == []
+        fleet[name].post(attempt, EngineHung(9.0))
+    assert await stream == await fleet.ask(request()) == answer(request())
+    assert +fleet.metrics.failovers == {"drain": 2}
+
+
+@pytest.mark.parametrize(
+    ("state", "stays"),
+    [
+        ({"submitted": True}, True),
+        ({"submitted": True, "output_tokens": 1}, False),
+        ({"submitted": True, "came_in_silence": True}, False),
+        ({}, False),
+    ],
+)
+def test_only_a_request_that_may_be_the_cause_stays_on_a_silent_engine(state, stays):
+    assert _OpenRequest("id", 1, None, 1, None, **state).may_be_the_slow_one == stays
+
+
+def test_a_steps_estimate_takes_all_waiting_pictures_but_only_one_steps_tokens():
+    meter, stats = LoadMeter(8), EngineStats(Rates(1.0, 0.01, 0.1, 0.0), kv_tokens=10**6)
+    meter.add("heavy", RequestProfile(10_000, media=(MediaProfile(1, 500, 200),)), stats)
+    assert meter.longest_step_s(stats, 100) == pytest.approx(1 + 5 + 10)
 
 
 @pytest.mark.parametrize(
@@ -78,12 +97,17 @@ async def test_a_request_that_hangs_two_engines_does_not_reach_a_third():
         pytest.param({"on_gpu": True}, [1.0], 9.0, id="a kernel that never ends"),
         pytest.param({"on_gpu": True, "hang_timeout_s": 20}, [1.0], 60.0, id="long steps are expected"),
         pytest.param({"on_gpu": False}, [0.1], None, id="a long step on a crowded CPU"),
+        pytest.param({"on_gpu": False}, [2.0], 30.0, id="a CPU engine that spins"),
+        pytest.param({"on_gpu": False, "step_s": 12}, [2.0], 60.0, id="a CPU engine that spins in a heavy step"),
+        pytest.param({"on_gpu": True, "step_s": 4}, [1.0], 20.0, id="a heavy step on a GPU"),
     ],
 )
 def test_a_hang_is_told_from_a_long_step(watchdog, busy_shares, hung_after_s):
+    watchdog = dict(watchdog)
+    step_s = watchdog.pop("step_s", 0.0)
     watchdog, hung_at = Watchdog(**{"hang_timeout_s": FleetSettings().hang_timeout_s} | watchdog), []
     for tick in range(201):
-        watchdog.tick(tick == 0, {pid: share * tick * TICK_S for pid, share in enumerate(busy_shares)})
+        watchdog.tick(tick == 0, {pid: share * tick * TICK_S for pid, share in enumerate(busy_shares)}, step_s)
         if watchdog.hung:
             hung_at.append(tick * TICK_S)
     assert (min(hung_at, default=None), watchdog.late_s) == (hung_after_s, 100.0)

@@ -24,8 +24,8 @@ from vl_serve.telemetry.metrics import IngressMetrics
 
 _BODIES_AT_ONCE = 4  # times max_body_bytes: the bytes of all the bodies that are being parsed and prepared
 _MOST_BODIES = 128  # of those; more would only take memory
-_BYTES_A_VALUE = 1024  # a parsed value is copied several times before its request is ready
-_BYTES_A_KEPT_VALUE = 128  # of those copies, the ones that last while its files are fetched
+_BYTES_A_KEPT_VALUE = 128  # of a parsed value, while its request's files are fetched
+_BYTES_A_VALUE = 4096  # well above its memory: values are read under the GIL, so few such bodies may go at once
 _SMALL_BYTES = 2**16  # a smaller body never waits for others
 _SPOOLED_ROOMS = 4  # times max_held_media_bytes: the bodies that may wait on disk
 _SPOOL_CHUNK = 2**20

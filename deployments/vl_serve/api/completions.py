@@ -37,7 +37,9 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
     if len(fields.prompts) * params.n > (limit := service.settings.service.max_prompts):
         raise RequestError(f"The number of prompts times n must be at most max_prompts ({limit}).", "prompt")
     with attribute_grammar_errors_to(field):
-        inputs = [RawPrompt(prompt, cache_salt=fields.salt) for prompt in fields.prompts]
+        inputs = [
+            RawPrompt(prompt, cache_salt=fields.cache_salt, end_user=fields.end_user) for prompt in fields.prompts
+        ]
         generation = await service.prepare(context, inputs, params)
     fields.check_reasoning(generation.requests)
     kept = [request.prompt.token_ids for request in generation.requests] if params.truncate_prompt_tokens else None

@@ -487,11 +487,6 @@ class CompletionRequest(GenerationRequest):
     suffix: Annotated[Any, *only("")] = None
 
     @property
-    def salt(self) -> str | None:
-        """A raw prompt has no system prompt that could be told apart, so an end user shares none of it."""
-        return json.dumps([self.cache_salt, self.end_user]) if self.end_user else self.cache_salt
-
-    @property
     def prompts(self) -> list[Any]:
         """Each prompt, as text or as token ids."""
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)

@@ -74,7 +74,7 @@ class Frontend:
         # Before the first await, so that a seeded engine's answers follow the order of the calls, not of the downloads.
         choices = [self.builder.draw_choices(params) for _ in sources]
         spelled_out = spells_out_reasoning(params.structured_outputs)
-        scope = tenant, sources[0].cache_salt, inputs.end_user if isinstance(inputs, Conversation) else ""
+        scope = tenant, sources[0].cache_salt, sources[0].end_user
         params = await self.builder.check(self._with_defaults(params, inputs), tools, *scope)
         prediction_ids: tuple[int, ...] = ()
         if params.prediction:

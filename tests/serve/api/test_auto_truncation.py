@@ -6,7 +6,10 @@ import re
 import pytest
 
 from testbed.standins.pictures import data_url, picture
+from tests.engine.inputs.shorthand import builder, chat, image_part, user
 from tests.serve.servers import RESPONSES, serving
+from vl_engine.inputs.media.budget import reporting_reads
+from vl_engine.inputs.prompts.conversation import AutoTruncation
 from vl_engine.protocol.request import Update
 from vl_serve.routing.backend import LocalBackend
 
@@ -104,3 +107,13 @@ def test_a_task_that_follows_a_greeting_outlasts_the_screenshots_that_come_as_th
     with truncating(demo_engine) as (_, ask):
         kept, text, _ = ask([*greeting, TASK, *screens])
         assert kept[0] > 0 and "The task." in text
+
+
+def test_each_file_is_read_once_however_many_histories_are_tried():
+    urls = [data_url(picture(number, 224, 224)) for number in range(12)]
+    messages = [TASK]
+    for url in urls:
+        messages += [{"role": "assistant", "content": "a"}, *user(image_part(url))]
+    with reporting_reads((reads := []).append):
+        prompt = chat(messages, builder(max_model_len=700), auto_truncation=AutoTruncation(100))
+    assert 1 < len(prompt.media) < 12 and prompt.file_bytes < sum(reads) <= 0.75 * sum(map(len, urls))

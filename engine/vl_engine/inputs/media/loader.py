@@ -1,6 +1,7 @@
 """Turns the images, documents and videos that a prompt names into `Media`, all at once and off the event loop."""
 
 import asyncio
+import copy
 import dataclasses
 import hashlib
 import os
@@ -18,7 +19,7 @@ from PIL.TiffImagePlugin import TiffImageFile
 from vl_engine.config.input_settings import MEDIA_PER_PROMPT, InputSettings
 from vl_engine.errors import PromptTooLargeError, RequestError, StartupError
 from vl_engine.inputs.media import sources, tiff
-from vl_engine.inputs.media.budget import ByteBudget
+from vl_engine.inputs.media.budget import ByteBudget, reporting_reads
 from vl_engine.inputs.media.document_cache import DocumentCache
 from vl_engine.inputs.media.documents import (
     HEAD_BYTES,
@@ -146,9 +147,53 @@ class MediaLoader:
         """
         reader = _PromptMediaReader(self, salt, Counter(ref.kind for ref in refs))
         found = await _gather_or_cancel(map(reader.media, refs))
-        video_tokens = int(context * _VIDEO_SHARE / max(sum(map(callable, found)), 1))
-        files = [[each(video_tokens * self.vision.token_side**2)] if callable(each) else each for each in found]
-        return files, reader.fetch_s, reader.budget.spent
+        return _sized(found, context, self.vision.token_side), reader.fetch_s, reader.budget.spent
+
+
+class MemoizedLoader:
+    """Loads several selections of one conversation's media. Each file is read once, and all under one deadline.
+
+    Later references are read first. Files that are then dropped have been read too, so twice max_media_bytes may be.
+    """
+
+    def __init__(self, loader: MediaLoader, salt: bytes) -> None:
+        self._loader, self._reader = loader, _PromptMediaReader(loader, salt, Counter())
+        self._total = ByteBudget(2 * loader.settings.max_media_bytes)
+        self._found: dict[int, list[Media] | _UnsizedVideo | RequestError] = {}  # by the reference's id
+        self._sizes: dict[int, int] = {}
+        self._fetch_s = 0.0
+
+    async def load(self, refs: Sequence[MediaRef], context: int) -> tuple[list[list[Media]], float, int]:
+        """As `MediaLoader.load`. The caller keeps the references alive."""
+        await _gather_or_cancel(self._read(ref) for ref in reversed(refs) if id(ref) not in self._found)
+        size = sum(self._sizes[id(ref)] for ref in refs)
+        ByteBudget(self._loader.settings.max_media_bytes).check(size, refs[-1].param)
+        found = []
+        for ref in refs:
+            if isinstance(outcome := self._found[id(ref)], RequestError):
+                raise copy.copy(outcome)
+            found.append(outcome)
+        files = _sized(found, context, self._loader.vision.token_side)
+        items = [
+            dataclasses.replace(ref, kind=item.kind) for ref, file in zip(refs, files, strict=True) for item in file
+        ]
+        self._loader.check_counts(items, "messages")
+        return files, self._fetch_s, size
+
+    async def _read(self, ref: MediaRef) -> None:
+        with reporting_reads(partial(self._total.spend, param=ref.param)):
+            reader = self._reader.for_one(ref)
+            try:
+                self._found[id(ref)] = await reader.media(ref)
+            except RequestError as error:
+                self._found[id(ref)] = copy.copy(error)  # without the traceback, which would hold the file
+        self._sizes[id(ref)], self._fetch_s = reader.budget.spent, max(self._fetch_s, reader.fetch_s)
+
+
+def _sized(found: Sequence[list[Media] | _UnsizedVideo], context: int, token_side: int) -> list[list[Media]]:
+    """Gives each video its share of the context."""
+    video_tokens = int(context * _VIDEO_SHARE / max(sum(map(callable, found)), 1))
+    return [[each(video_tokens * token_side**2)] if callable(each) else each for each in found]
 
 
 class _PromptMediaReader:
@@ -166,6 +211,13 @@ class _PromptMediaReader:
         self._fetching: defaultdict[str | int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._fetched: dict[str | int, bytes] = {}  # by URL, or by the id of bytes that were given
         self._counted: set[StoredFile] = set()
+
+    def for_one(self, ref: MediaRef) -> Self:
+        """A reader that counts one file's bytes and pages apart, within this one's deadline, downloads and threads."""
+        reader = copy.copy(self)
+        reader.budget = ByteBudget(self._settings.max_media_bytes)
+        reader._images, reader._videos = int(ref.kind == "image"), int(ref.kind == "video")
+        return reader
 
     async def media(self, ref: MediaRef) -> list[Media] | _UnsizedVideo:
         background = ref.options.background

@@ -15,7 +15,7 @@ from typing import Any
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
-from vl_engine.inputs.media.loader import MediaLoader
+from vl_engine.inputs.media.loader import MediaLoader, MemoizedLoader
 from vl_engine.inputs.prompts.conversation import AutoTruncation, Conversation, ToolSet
 from vl_engine.inputs.prompts.history import build_newest, most_messages
 from vl_engine.inputs.prompts.messages import read_messages
@@ -119,11 +119,13 @@ class PromptBuilder:
 
         Different tenants or salts share no cache entry, and different end users only the pages of `opening`.
         """
-        salt = _salt(tenant, source.cache_salt, source.end_user if isinstance(source, Conversation) else "")
-        build = partial(self._build, salt=salt + adapter.vision_digest if adapter else salt, truncation=truncation)
+        salt = _salt(tenant, source.cache_salt, source.end_user)
+        media_salt = salt + adapter.vision_digest if adapter else salt
+        build = partial(self._build, salt=media_salt, truncation=truncation)
         if isinstance(source, Conversation) and source.auto_truncation:
             room = source.auto_truncation.answer_tokens
             room = room and min(room, self.sampling_defaults.get("max_new_tokens", room))
+            build = partial(build, memo=MemoizedLoader(self.media, media_salt))
             prompt = await build_newest(source, build, self.max_model_len, room)
         else:
             prompt = await build(source)
@@ -143,14 +145,20 @@ class PromptBuilder:
         opening = Truncation(len(own), keeps_end=False).encode(text, self._tokenizer.encode)
         return sum(takewhile(bool, map(operator.eq, own, opening)))
 
-    async def _build(self, source: Conversation | RawPrompt, salt: bytes, truncation: Truncation | None) -> Prompt:
+    async def _build(
+        self,
+        source: Conversation | RawPrompt,
+        salt: bytes,
+        truncation: Truncation | None,
+        memo: MemoizedLoader | None = None,
+    ) -> Prompt:
         """`salt` enters the media's keys."""
         if isinstance(source, Conversation):
             if len(source.messages) > (most := self._settings.max_messages):
                 raise PromptTooLargeError(f"messages may hold at most {most} messages (max_messages).", "messages")
             self.media.check_counts(source.media, "messages")
             token_ids = await asyncio.to_thread(self._chat_token_ids, source, truncation)
-            return await self._with_media(token_ids, source, salt, "messages", truncation)
+            return await self._with_media(token_ids, source, salt, "messages", truncation, memo)
         self.media.check_counts(source.media, "multi_modal_data")
         token_ids = await asyncio.to_thread(self._raw_token_ids, source, truncation)
         return await self._with_media(token_ids, source, salt, "prompt", truncation)
@@ -261,11 +269,13 @@ class PromptBuilder:
         salt: bytes,
         param: str,
         truncation: Truncation | None,
+        memo: MemoizedLoader | None = None,
     ) -> Prompt:
         self._check_length(len(token_ids), param)
         if not source.media:
             return Prompt(token_ids, (), salt)
-        files, fetch_s, file_bytes = await self.media.load(source.media, salt, self.max_model_len)
+        refs, context = source.media, self.max_model_len
+        files, fetch_s, file_bytes = await (memo.load(refs, context) if memo else self.media.load(refs, salt, context))
         media = [item for pages in files for item in pages]
         if [item.kind for item in media] != [ref.kind for ref in source.media]:
             token_ids = await asyncio.to_thread(self._with_pages, token_ids, source, files, truncation)

@@ -21,6 +21,7 @@ class RawPrompt:
     media: Sequence[MediaRef] = ()
     cache_salt: str | None = None
     regions_media_index: Any = None  # as the caller gave it
+    end_user: str = ""  # different ones share none of it, since no system prompt can be told apart
 
 
 def read_media_data(data: Any, options: PromptOptions) -> list[MediaRef]:

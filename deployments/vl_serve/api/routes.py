@@ -29,7 +29,7 @@ def _json_route(
     async def endpoint(request: HttpRequest) -> Response:
         async with request.app.state.bodies.read(request) as body:
             fields = await kind.read(body)
-            with while_connected(request), _service(request).backend.reading_files(request.user.tenant.name):
+            with while_connected(request):
                 answer = await method(_service(request), fields)
         return json_response(answer, headers=unknown_fields.headers(fields.ignored_fields))
 

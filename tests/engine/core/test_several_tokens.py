@@ -133,13 +133,13 @@ def test_a_step_with_drafts_may_lose_a_sequence_or_be_thrown_away(tiny_checkpoin
     requests = [(messages, dataclasses.replace(PARAMS, seed=n)) for n, messages in enumerate(CONVERSATIONS[1:])]
     plain, sample, faults = run(harness, requests), harness.sampler.sample, []
 
-    def faulty(logits, sequences, slots, lengths, drafts):
+    def faulty(logits, sequences, slots, lengths, drafts, masks):
         if len(drafts) == 2 and not faults:
             faults.append(fault)
             if fault == "out of memory":
                 raise MemoryError
             harness.core.post(Abort((sequences[0].seq_id,)))
-        return sample(logits, sequences, slots, lengths, drafts)
+        return sample(logits, sequences, slots, lengths, drafts, masks)
 
     monkeypatch.setattr(harness.sampler, "sample", faulty)
     first, second = run(harness, requests, guessing(harness, requests, plain, 0.8, lengths=[20]))

@@ -34,7 +34,7 @@ async def count_input_tokens(service: Service, fields: ResponsesRequest) -> shap
     transcript, conversation = await asyncio.to_thread(_read, service, fields)
     conversation = dataclasses.replace(conversation, cache_salt=unshared_salt(), end_user="")
     with transcript.naming_fields():
-        prompt = await service.frontend.builder.build(conversation)
+        prompt = await service.build_prompt(conversation)
     return {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)}
 
 

@@ -76,7 +76,7 @@ def follow(oracle: Oracle, inputs: Any, answer: list[int]) -> tuple[list[int], t
             do_sample=False,
             use_cache=True,
         )[0, prompt.shape[1] :].tolist()
-    return theirs, rows, torch.cat(list(output.image_hidden_states))
+    return theirs, rows, torch.cat(list(output.image_outputs.pooler_output))
 
 
 @torch.no_grad()

@@ -48,12 +48,13 @@ CLOSING = """\
 
 | Variable | Meaning |
 |---|---|
-| `VL_SERVE_API_KEY` | Keys, separated by commas, as `--api-key` sets them. Each ingress node needs it. |
-| `VL_SERVE_ADMIN_KEY` | Keys to [load adapters](operations.md#loading-at-run-time), separated by commas. Likewise. |
-| `VLLM_API_KEY` | The same, if the first is not set. |
+| `VL_SERVE_API_KEY` | Keys, separated by commas, as `--api-key` sets them: see [security](security.md). |
+| `VL_SERVE_ADMIN_KEY` | Keys to [load adapters](operations.md#loading-at-run-time), separated by commas. |
+| `VLLM_API_KEY` | In place of `VL_SERVE_API_KEY`, if that is not set. |
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | The model hub's token, cache folder and offline switch. |
 | `AWS_*` | For an `s3://` model: the credentials, region and endpoint, as boto3 reads them. |
 | `OMP_NUM_THREADS`, `OMP_DYNAMIC` | A CPU engine's [threads](kernels.md#threads-on-a-cpu). |
+| `NUMBA_CACHE_DIR` | Where [compiled CPU kernels](kernels.md#the-cpu-kernels) are kept. |
 | `OTEL_*` | Where traces go: see [operations](operations.md). |
 """
 

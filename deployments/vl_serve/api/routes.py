@@ -66,9 +66,10 @@ async def _playground(request: HttpRequest) -> Response:
 
 
 async def _preview(service: Service, fields: requests.PreviewRequest) -> responses.PreviewResponse:
-    url, kind, page_count, seconds = await draw_preview(
-        fields.file, fields.page, service.frontend.builder.media, "file"
-    )
+    async with service.reading_files([fields.file]):
+        url, kind, page_count, seconds = await draw_preview(
+            fields.file, fields.page, service.frontend.builder.media, "file"
+        )
     return {"url": url, "kind": kind, "page_count": page_count, "seconds": seconds}
 
 

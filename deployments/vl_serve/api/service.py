@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,9 +103,9 @@ class Service:
     ) -> Generation:
         """`Frontend.prepare`, for a generation that will run on the backend."""
         self.max_model_len()
-        async with self._reading_files(
-            context.scheduling.tenant, [inputs] if isinstance(inputs, Conversation) else inputs
-        ):
+        prompts: Sequence[Conversation | RawPrompt] = [inputs] if isinstance(inputs, Conversation) else inputs
+        sources = (ref.source for prompt in prompts for ref in prompt.media)
+        async with self.reading_files(sources, context.scheduling.tenant):
             generation = await self.frontend.prepare(
                 context.id,
                 inputs,
@@ -122,20 +122,19 @@ class Service:
         return generation
 
     @contextlib.asynccontextmanager
-    async def _reading_files(self, tenant: str, prompts: Sequence[Conversation | RawPrompt]) -> AsyncIterator[None]:
-        refs = (ref for prompt in prompts for ref in prompt.media)
-        files = (
-            file for ref in refs for file in (ref.source if isinstance(ref.source, list | tuple) else [ref.source])
-        )
+    async def reading_files(self, sources: Iterable[Any], tenant: str | None = None) -> AsyncIterator[None]:
+        """Counts what is read of these media against a tenant's room: by default, that of the request's body."""
+        turn = parsing_turn.get()
+        files = (file for source in sources for file in (source if isinstance(source, list | tuple) else [source]))
         uploaded = all(not isinstance(file, str) or scheme_of(file) == "data" for file in files)
-        if not uploaded and (turn := parsing_turn.get()):
+        if not uploaded and turn:
             await turn.give_up()
-        with self.backend.reading_files(tenant, uploaded):
+        with self.backend.reading_files(tenant or (turn.tenant if turn else ""), uploaded):
             yield
 
     async def build_prompt(self, conversation: Conversation) -> Prompt:
         """For a route that only counts or lists its tokens."""
-        async with self._reading_files(turn.tenant if (turn := parsing_turn.get()) else "", [conversation]):
+        async with self.reading_files(ref.source for ref in conversation.media):
             return await self.frontend.builder.build(conversation)
 
     async def tokenize(self, fields: TokenizeRequest) -> responses.TokenizeResponse:

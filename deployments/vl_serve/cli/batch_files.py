@@ -99,7 +99,7 @@ def _job(args: argparse.Namespace, settings: EngineSettings) -> "tuple[FilesJob,
         settings = settings.but(mm_processor_kwargs=settings.mm_processor_kwargs | {"dpi": args.dpi})
     schema = _read_schema(args.schema) if args.schema else None
     constraint = StructuredOutputsParams(json=schema) if schema else None
-    # A checkpoint's own top_k is often 1, which would undo a temperature that the user gives.
+    # The checkpoint's top_k and top_p were chosen for its own temperature, not for the user's.
     sampling = {"temperature": args.temperature, "top_k": 0, "top_p": 1.0} if args.temperature else {}
     overridden = {name: value for name, value in sampling.items() if name not in settings.override_generation_config}
     params = SamplingParams(

@@ -38,7 +38,7 @@ class JsonRepairer:
         self._last = ""  # the latest token outside strings that is not whitespace
 
     def push(self, text: str) -> str:
-        text, position, pieces = self.rest + text, 0, []
+        text, position, pieces = self.rest + text, 0, list[str]()
         while not self.ended and (token := (_INSIDE if self._quote else _OUTSIDE).match(text, position)):
             if token.lastgroup == "unsettled":
                 break

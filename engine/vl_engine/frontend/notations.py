@@ -211,7 +211,7 @@ def _shapes(groups: list[list[float]], expected: RegionKind, label: str | None) 
 
 def _groups(value: Any) -> list[list[float]]:
     """The numbers of each innermost list, in a JSON value or in text."""
-    groups, waiting = [], [value]
+    groups, waiting = list[list[float]](), [value]
     while waiting:
         if isinstance(item := waiting.pop(), str):
             groups += map(_numbers, _INNERMOST.findall(item) or [item])

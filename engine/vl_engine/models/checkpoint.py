@@ -177,7 +177,7 @@ class Checkpoint:
         """Those that the generation config lists, and the tokens that end a turn, which fine-tunes often leave out."""
         generation, config = self.read_json("generation_config.json"), self.raw_config
         sources = (self._generation_overrides, generation, config.get("text_config") or {}, config)
-        listed = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
+        listed: Any = next((ids for source in sources if (ids := source.get("eos_token_id")) is not None), [])
         eos = self.read_json("tokenizer_config.json").get("eos_token")
         names = {*self.family.end_of_turn, eos["content"] if isinstance(eos, dict) else eos}
         turn_ends = [token_id for name, token_id in added_tokens(self.tokenizer_folder).items() if name in names]

@@ -75,7 +75,7 @@ class ContentChecker:
         findings, seen = Findings(), set()
         scope = _Scope(page.get("/Resources"), page.get("/Resources"))
         looks = (entry(each, "/AP", "/N") for each in shown_annotations(page))
-        pending = [(each, scope) for each in looks if isinstance(each, Stream)]
+        pending: list[tuple[Object, _Scope]] = [(each, scope) for each in looks if isinstance(each, Stream)]
         pending += self._used(self._contents(page), scope, "its content", findings)
         while pending:
             item, scope = pending.pop()
@@ -127,7 +127,8 @@ class ContentChecker:
                 _check_inline_picture(each.iimage)
             elif kind := _RESOURCE_KINDS.get(str(each.operator)):
                 names |= {(kind, name) for name in each.operands if isinstance(name, Name)}
-        used, unknown_fonts = [], {}
+        used: list[tuple[Object, _Scope]] = []
+        unknown_fonts: dict[Object, Object] = {}
         for kind, name in names:
             item = entry(scope.named(kind), name)  # type: ignore[arg-type]
             if kind == "/ExtGState":
@@ -213,7 +214,8 @@ def _has_unknown_letters(font: Object) -> bool:
 
 def _check_nothing_shown(data: bytes, fonts: dict[Object, Object]) -> None:
     """In these fonts, but for spaces and invisible text."""
-    font, mode, saved = None, 0, []
+    font: Object | None = None
+    mode, saved = 0, []
     for each in _parse(data, "q", "Q", "Tf", "Tr", *TEXT_OPERATORS):
         operator, first = str(each.operator), next(iter(each.operands), None)
         if operator == "q":

@@ -124,7 +124,7 @@ def _font_for(letters: str) -> Path:
 
 def _typeset(pdf: pikepdf.Pdf, widget: Object, text: str, embed: Callable[[Path], Stream]) -> Stream:
     """In black from the left, and small enough to fit. The font's encoding lists the text's own letters."""
-    box = pikepdf.Rectangle(widget.Rect)
+    box = pikepdf.Rectangle(pikepdf.Array(widget.Rect))
     width, height = max(box.width - 2 * _MARGIN, 1), max(box.height, 1)
     stated = _FONT_SIZE.search(str(inherited(widget, "/DA")))
     size = min((stated and float(stated[1])) or _DEFAULT_SIZE, height)

@@ -85,7 +85,7 @@ def _components(picture: Object) -> int:
     return _COMPONENTS.get(str(space[0]), 1) if space else 1
 
 
-def _last_parameters(picture: Object) -> Object | None:
+def _last_parameters(picture: Object) -> Dictionary | None:
     parameters = listed(picture.get("/DecodeParms"))
     return parameters[-1] if parameters and isinstance(parameters[-1], Dictionary) else None
 

@@ -43,12 +43,13 @@ class PdfStructure:
         page = self._page(index)
         resources = page.get("/Resources")
         objects = values(entry(resources, "/XObject"))
-        sides = [side for each in objects for key in ("/Width", "/Height") if isinstance(side := entry(each, key), int)]
+        stated: list[object] = [entry(each, key) for each in objects for key in ("/Width", "/Height")]
+        sides = [side for side in stated if isinstance(side, int)]
         holders = [page, *objects]
         has_text = any(values(entry(each, "/Resources", "/Font")) for each in holders)
         has_pictures_within = any(values(entry(each, "/Resources", "/XObject")) for each in objects)
         forms = [each for each in objects if entry(each, "/Subtype") == Name.Form]
-        lengths = [entry(each, "/Length") for each in (*listed(page.get("/Contents")), *forms)]
+        lengths: list[object] = [entry(each, "/Length") for each in (*listed(page.get("/Contents")), *forms)]
         is_intricate = sum(length for length in lengths if isinstance(length, int)) > _DETAILED_BYTES
         return float("inf") if has_text or has_pictures_within or is_intricate else max(sides, default=0)
 

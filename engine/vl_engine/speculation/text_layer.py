@@ -107,7 +107,7 @@ class TextLayer:
 
     def _copy(self, piece: str) -> bool:
         """Follows `piece` if it comes next on the page, or for a word, after a few punctuation marks."""
-        cursor, position, skipped = self._cursor, self._cursor.position, list[str]()
+        cursor, position, skipped = self._cursor, self._cursor.position, list[tuple[str, str]]()
         while True:
             ahead, next_piece, end = self._ahead(position)
             position = end - len(next_piece)

@@ -149,7 +149,9 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
-    skip_special_tokens: bool | None = None  # None keeps grounding markers and drops the other special tokens
+    skip_special_tokens: bool | None = (
+        None  # None keeps grounding markers and DocTags, and drops the other special tokens
+    )
     logprobs: int | None = None  # how many alternatives to report beside each token's own logprob
     prompt_logprobs: int | None = None  # the same for each token of the prompt
     structured_outputs: StructuredOutputsParams | None = None

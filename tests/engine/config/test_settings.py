@@ -61,7 +61,7 @@ def test_a_bad_setting_is_refused_with_what_to_write(key, value, message):
         ("logit_bias", {100: 1}),
         ("stop_token_ids", [-1]),
         ("stop", [""]),
-        ("min_tokens", 17),
+        ("min_tokens", 51),
     ],
 )
 def test_a_bad_sampling_parameter_is_refused_by_name(name, value):

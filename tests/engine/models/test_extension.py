@@ -17,6 +17,7 @@ from vl_engine.layers.quantization.layouts import StoredLayout
 from vl_engine.models import registry
 from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.decoder import DenseDecoder
+from vl_engine.models.loader import dequantized_tensors
 from vl_engine.models.qwen2_vl.family import Qwen25VL
 from vl_engine.models.qwen2_vl.vision import Qwen2VisionEncoder
 from vl_engine.planning.limits import DeviceMemory
@@ -138,7 +139,11 @@ def test_loading_names_plan_and_dummy_weights_all_follow_the_quantisation_method
     save_file(dense, rounded / "model.safetensors")
 
     messages = [user(picture(1), "What is this?")]
-    assert Harness(packed).answer(messages).logprobs == Harness(rounded).answer(messages).logprobs
+    read = dequantized_tensors(Checkpoint(str(packed)), lambda _: torch.float32)
+    assert read.keys() == dense.keys() and all(torch.equal(read[name], dense[name]) for name in dense)
+    ours, plain = Harness(packed).answer(messages), Harness(rounded).answer(messages)
+    assert ours.token_ids == plain.token_ids  # a packed product scales each sum and not each weight, so it rounds anew
+    assert [each.chosen for each in ours.logprobs] == pytest.approx([each.chosen for each in plain.logprobs], abs=1e-5)
     settings, gpu = EngineSettings(model="unused", dtype="float32"), DeviceMemory(True, 2**33, 2**33)
     small, large = (plan_memory(Checkpoint(str(folder)), settings, gpu).weights for folder in (packed, rounded))
     layers = sum(each.nbytes for name, each in dense.items() if each.ndim == 2 and ".layers." in name)

@@ -96,7 +96,7 @@ def test_a_step_on_fake_cuda_tensors_has_no_host_sync_and_no_stray_cpu_tensor(re
 
     def at_once(loader, entry, source):
         """Decodes in a thread, which the fake mode does not reach, and turns the pixels into fake ones."""
-        pixels, seconds = loader._threads[loader._started[entry]].submit(loader._load, entry, source).result()
+        pixels, seconds = loader._threads[loader._started[entry].size].submit(loader._load, entry, source).result()
         done = Future()
         done.set_result((copier.pin(pixels), seconds))
         loader._on_done(entry, done)

@@ -19,6 +19,7 @@ from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
 from vl_engine.models.checkpoint import DEMO_FOLDER
 from vl_serve.api.keys import ADMIN_KEY_VARIABLE, KEY_VARIABLES, ApiKeys
+from vl_serve.routing.settings import FleetSettings
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 LISTED = {"spanish": str(spanish_answers.FOLDER)}
@@ -80,7 +81,7 @@ def test_every_route_takes_its_name_and_it_is_listed_logged_and_counted(api, req
     cards = [(model.id, model.root, model.parent) for model in api.openai.models.list()]
     assert cards == [("demo", "demo", None), ("spanish", LISTED["spanish"], "demo")]
     assert api.openai.models.retrieve("spanish").parent == "demo"
-    logged = [line for line in map(json.loads, request_log()) if line["model"] == "spanish"]
+    logged = [line for line in map(json.loads, request_log()) if line.get("model") == "spanish"]
     samples = [each for family in text_string_to_metric_families(api.get("/metrics").text) for each in family.samples]
     counted = {(s.name, s.labels.get("status")): s.value for s in samples if s.labels.get("adapter") == "spanish"}
     assert counted["vl_adapter_requests_total", "2xx"] == len(logged) == 3
@@ -156,7 +157,7 @@ def test_the_routes_are_off_unless_sources_are_named_and_then_need_a_key_of_thei
             assert "allowed_lora_sources" in api.refusal({"lora_name": "spanish"}, path, 404)["message"]
     monkeypatch.delenv(ADMIN_KEY_VARIABLE, raising=False)
     with pytest.raises(StartupError, match=f"set a key in {ADMIN_KEY_VARIABLE}"):
-        ApiKeys.from_environment(needs_admin=True)
+        ApiKeys.from_environment().check_enough_for(FleetSettings(allowed_lora_sources=("/adapters",)))
     for variable in (ADMIN_KEY_VARIABLE, KEY_VARIABLES[0]):
         monkeypatch.setenv(variable, "same")
     with pytest.raises(StartupError, match="must differ"):

@@ -7,7 +7,7 @@ import struct
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -231,23 +231,6 @@ def _count_frames(image: PillowFile, data: bytes, param: str) -> int:
 def _first_frame(image: Image.Image) -> int:
     """An animated PNG may begin with a still, for programs that cannot play it."""
     return int(getattr(image, "default_image", False))
-
-
-def unread_frames(image: object) -> bytes | None:
-    """The file of a caller's image of several frames or pages, if it is still as it was opened."""
-    if not isinstance(image, PillowFile) or image.format not in ("GIF", "PNG", "WEBP", "AVIF", "TIFF"):
-        return None
-    with first_use:
-        if image._im is not None or not image.fp or image.fp.closed or image.tell():
-            return None
-        position = image.fp.tell()
-        image.fp.seek(0)
-        data = image.fp.read() if image.format in ("GIF", "TIFF") or getattr(image, "is_animated", False) else b""
-        image.fp.seek(position)
-    if image.format == "GIF":
-        with suppress(ValueError):
-            return data if count_gif_frames(data) > 1 else None
-    return data if getattr(image, "is_animated", False) else None
 
 
 def _file_that_pillow_would_misread(image: Image.Image) -> bytes | None:

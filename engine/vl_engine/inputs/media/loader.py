@@ -36,7 +36,6 @@ from vl_engine.inputs.media.image import (
     Picture,
     ResizedImage,
     read_picture,
-    unread_frames,
     with_content,
 )
 from vl_engine.inputs.media.options import Colour, MediaOptions, PromptOptions, Size
@@ -260,7 +259,6 @@ class _PromptMediaReader:
     def _image_or_document(self, ref: MediaRef, source: Any) -> Media | ImageFile | bytes | StoredFile:
         """A still image is read at once. An animation is only opened, and a file that has pages is only found."""
         options, page, page_count = ref.options, 1, 1
-        source = unread_frames(source) or source
         if sources.is_decoded(source):
             content = source
             if isinstance(source, TiffImageFile) and source.is_animated:

@@ -39,7 +39,7 @@ _MEDIA_OPTIONS = OPTION_NAMES | {"detail"}
 _MEDIA_LABELS = frozenset(  # by `plain_name`
     {"type", "id", "uuid", "index", "name", "filename", "alt", "title", "width", "height", "format"}
     | {"mimetype", "mediatype", "contenttype", "modalities", "metadata", "extras", "provideroptions", "providerdata"}
-    | {"providermetadata", "cachecontrol", "promptcachebreakpoint"}
+    | {"providermetadata", "cachecontrol", "promptcachebreakpoint", "rawfps"}
 )
 
 
@@ -121,7 +121,9 @@ def _parts(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str)
     name = str(part.get("type", ""))
     if name in ("", "text"):
         otherwise = "text" if "text" in part else name
-        name = next((key for key in _MEDIA_PARTS if not is_empty(part.get(key, ""))), otherwise)
+        # An empty file beside text says nothing. Alone, it is refused for what it lacks.
+        given = (key for key in _MEDIA_PARTS if key in part and not (otherwise and is_empty(part[key])))
+        name = next(given, otherwise)
     if name in ("text", "refusal"):
         refuse_unread(part, [name], param)
         return _text(part.get(name), f"{param}.{name}")

@@ -60,9 +60,9 @@ def test_a_last_frame_may_be_held_for_hours():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_a_pil_image_is_its_whole_file_until_it_is_used(format):
-    image = Image.open(io.BytesIO(data := animation(format)))
-    assert media({"image": image}).key == media({"image": image}).key == media(image_part(data)).key
+def test_a_pil_image_is_the_frame_that_it_is_on(format):
+    image = Image.open(io.BytesIO(animation(format)))
+    assert frame_numbers(media({"image": image}).source.load()) == [0]
     image.seek(2)
     assert frame_numbers(media({"image": image}).source.load()) == [2]
 

@@ -119,7 +119,8 @@ def test_a_raw_prompt_has_a_placeholder_for_each_file_or_for_each_page():
     assert levels(build(2, [GREYS, GREY_TIFF], pages=[4, 2]).media) == [4, 2, 4, 2]
     with refused("3 .*5"):
         build(3, GREYS)
-    assert levels(build(1, Image.open(io.BytesIO(GREY_TIFF))).media) == [1, 2, 3, 4, 5]
+    with refused("not a PIL image"):
+        build(1, Image.open(io.BytesIO(GREY_TIFF)), pages="all")
 
 
 @pytest.mark.parametrize(

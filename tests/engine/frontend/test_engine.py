@@ -164,7 +164,7 @@ def test_a_failed_start_names_its_cause_and_leaves_no_process(tiny_checkpoint, t
     (folder / "model.safetensors").write_bytes(b"not tensors")
     with pytest.raises(StartupError, match=r"model\.safetensors is damaged"):
         start(folder, tensor_parallel_size=2)
-    assert psutil.Process().children() == before
+    assert not set(psutil.Process().children()) - set(before)
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_QUICK_S = 1.0  # of CPU time; starting the child takes a third of it
+_QUICK_S = 1.0  # of CPU time; starting a child takes a third of it
 _INDEX_MEMORY = 512 * 2**20  # bytes, beyond the file's own
 _CACHED_SAMPLINGS = 256  # samplings, of at most max_video_frames pairs of numbers each
 _ANIMATION_SIGNATURE = re.compile(rb"\x89PNG|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)  # FFmpeg reads GIFs

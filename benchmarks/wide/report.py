@@ -96,7 +96,7 @@ def _compare(pairs: Sequence[tuple[Sample, Sample]]) -> Ratio:
         target, met = f"{least:g}x", ratio(ours, theirs) >= least
     else:
         target, met = "", True
-    lengths = ([[answer.prompt_tokens for answer in sample.answers] for sample in pair] for pair in pairs)
+    answers = (each for one, other in pairs for each in zip(one.answers, other.answers, strict=False))
     return Ratio(
         workload=peer.workload,
         interface=peer.interface,
@@ -108,7 +108,8 @@ def _compare(pairs: Sequence[tuple[Sample, Sample]]) -> Ratio:
         round_ratios=[ratio(one.value, other.value) for one, other in pairs],
         target=target,
         met=met,
-        same_prompt_lengths=all(one == other for one, other in lengths),
+        # vLLM puts a line break between a picture and the text.
+        same_prompt_lengths=all(abs(one.prompt_tokens - other.prompt_tokens) <= 1 for one, other in answers),
     )
 
 

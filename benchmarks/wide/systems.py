@@ -18,7 +18,6 @@ _LIMITS = {"dtype": "float32", "max_model_len": 8192, "max_num_seqs": 64, "kv_ca
 _QWEN_MEDIA = {
     "limit_mm_per_prompt": {"image": 1, "video": 1},
     "mm_processor_kwargs": {"max_pixels": 1932 * 1092},  # 1080p, in whole tokens
-    "media_io_kwargs": {"video": {"num_frames": 8}},
 }
 
 

@@ -136,7 +136,9 @@ def main() -> None:
     folder, settings = str(standins.cached(standins.smollm)), {"max_num_seqs": FULL_LOAD, "max_model_len": 1024}
     print(describe_machine(), flush=True)
     with LLM(folder, enable_speculation=False, **settings) as plain, LLM(folder, **settings) as drafting:
-        warm_up = DraftWorkload(["Hello"], SamplingParams(structured_outputs=StructuredOutputsParams(regex="[a-z ]+")))
+        warm_up = DraftWorkload(
+            ["Hello"], SamplingParams(max_tokens=16, structured_outputs=StructuredOutputsParams(regex="[a-z ]+"))
+        )
         for llm in (plain, drafting):
             answer(llm, warm_up, seed=0)
         for name in arguments.only:

@@ -2,7 +2,7 @@
 
 import statistics
 from itertools import pairwise
-from typing import Any
+from typing import Any, NoReturn
 
 from benchmarks.gpu_check.answers import TokenSteps, equal_but_for_ties, tokens
 from benchmarks.gpu_check.probe import LoggedStep, RankProbe
@@ -60,7 +60,11 @@ def predict(probe: RankProbe, futures: dict[int, list[int]]) -> None:
             sequence.prediction = tuple(futures[sequence.prompt_len])
             return super()._sources(sequence)
 
-    probe.core.proposer = Predicting(EngineSettings(model="unused"), frozenset(), probe.findings.limits.max_logits)
+    def tokenizer() -> NoReturn:
+        raise AssertionError("no prompt here has a text layer")
+
+    max_logits = probe.findings.limits.max_logits
+    probe.core.proposer = Predicting(EngineSettings(model="unused"), frozenset(), max_logits, tokenizer, vocab_size=0)
 
 
 def stop_drafts(probe: RankProbe) -> None:

@@ -251,7 +251,7 @@ class EngineReplica:
             if was_late or self._watchdog.late_s:
                 self._broadcast(self._load_update())
             for opened in self._open_requests() if self._watchdog.hung else ():
-                if not opened.may_be_the_slow_one:
+                if self._watchdog.stopped or not opened.may_be_the_slow_one:
                     opened.sender.post(opened.attempt_id, EngineHung(self._watchdog.late_s))
 
     def _open_requests(self) -> list[_OpenRequest]:

@@ -25,6 +25,7 @@ class Watchdog:
         self._busy_s = 0.0  # the part of the silence in which the engine ran
         self._cpu_s: deque[Mapping[int, float]] = deque(maxlen=math.ceil(hang_timeout_s / TICK_S) + 1)
         self.hung = False
+        self.stopped = False  # it is hung and uses no CPU time, so this is no slow step
 
     @property
     def late_s(self) -> float:
@@ -38,17 +39,18 @@ class Watchdog:
         """
         self._cpu_s.append(cpu_s)
         if heard:
-            self._silent_s, self._busy_s, self._step_s, self.hung = 0.0, 0.0, step_s, False
+            self._silent_s, self._busy_s, self._step_s = 0.0, 0.0, step_s
+            self.hung = self.stopped = False
             return
         if not self.late_s:  # a request that comes later is not in the step
             self._step_s = max(self._step_s, step_s)
         self._silent_s += TICK_S
         # A rank spins while it waits for a GPU. On a CPU, the time that other programs take from it does not count.
         self._busy_s += TICK_S if self._on_gpu else min(self._least_used_s(ticks=1), TICK_S)
-        if not self.hung and self.late_s >= self._timeout_s:
-            still = self._least_used_s(ticks=len(self._cpu_s)) < _STILL_SHARE * self._timeout_s
+        if not self.stopped and self.late_s >= self._timeout_s:
+            self.stopped = self._least_used_s(ticks=len(self._cpu_s)) < _STILL_SHARE * self._timeout_s
             least_s = (_GPU_STEP if self._on_gpu else _CPU_STEP) * self._timeout_s
-            self.hung = still or self._busy_s >= max(least_s, _ESTIMATES * self._step_s)
+            self.hung |= self.stopped or self._busy_s >= max(least_s, _ESTIMATES * self._step_s)
 
     def _least_used_s(self, ticks: int) -> float:
         """The CPU time of the idlest rank in the last ticks."""

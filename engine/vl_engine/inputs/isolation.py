@@ -121,7 +121,7 @@ class _Child:
             watcher.start()
             child.stdin.write(call)
             child.stdin.flush()
-            result, trace = pickle.load(child.stdout)
+            result, trace, used_s = pickle.load(child.stdout)
             done.set()
             watcher.join()  # so that it cannot kill the child during a later call
             is_small = process.memory_info().rss <= _MOST_IDLE_BYTES
@@ -134,6 +134,8 @@ class _Child:
             done.set()
         if trace:
             raise EngineError("The input could not be checked.") from RuntimeError(trace)
+        if used_s > seconds:  # it ended between two polls
+            raise TimeoutError
         return result, is_small
 
     def end(self, patience_s: float = 0) -> None:
@@ -196,16 +198,18 @@ def _run_child() -> None:
 
 
 def _answer(stack_limits: tuple[int, int]) -> bytes:
-    """The next call's result and any traceback, pickled. Nothing of its input outlives it."""
+    """The next call's result, any traceback and its CPU time, pickled. Nothing of its input outlives it."""
+    started, result, trace = time.process_time(), None, ""
     try:
         function, arguments = pickle.load(sys.stdin.buffer)
         call = pkgutil.resolve_name(function)
         resource.setrlimit(resource.RLIMIT_STACK, stack_limits)
-        return pickle.dumps((call(*arguments), ""))
+        result = call(*arguments)
     except RequestError as error:
-        return pickle.dumps((error, ""))
+        result = error
     except Exception:
-        return pickle.dumps((None, traceback.format_exc()))
+        trace = traceback.format_exc()
+    return pickle.dumps((result, trace, time.process_time() - started))
 
 
 if __name__ == "__main__":

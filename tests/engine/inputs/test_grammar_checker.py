@@ -52,7 +52,7 @@ def test_what_cannot_be_enforced_is_refused_before_it_is_queued(constraint, mess
 
 def test_compiling_has_a_time_limit_and_is_done_once(monkeypatch):
     with refused("grammar_timeout_s"):
-        check(builder(grammar_timeout_s=0.001), json=SCHEMA)
+        check(builder(grammar_timeout_s=1e-6), json=SCHEMA)
     check(json=SCHEMA)
     monkeypatch.setattr("vl_engine.inputs.isolation.run_isolated", lambda *_, **__: pytest.fail("compiled again"))
     check(json=SCHEMA)

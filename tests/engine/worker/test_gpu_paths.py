@@ -106,7 +106,14 @@ def test_a_step_on_fake_cuda_tensors_has_no_host_sync_and_no_stray_cpu_tensor(re
     monkeypatch.setattr(SamplerOutput, "read", read)
     monkeypatch.setattr(outputs, "pack_records", lambda parts: np.zeros((len(parts[0]), 6), np.int32))
     everything = SamplingParams(
-        top_p=0.9, min_p=0.1, repetition_penalty=1.1, presence_penalty=1, logit_bias={1: 1}, min_tokens=2, logprobs=2
+        top_p=0.9,
+        min_p=0.1,
+        repetition_penalty=1.1,
+        presence_penalty=1,
+        logit_bias={1: 1},
+        min_tokens=2,
+        logprobs=2,
+        max_tokens=16,
     )
     requests = [
         (CONVERSATIONS[0], everything),

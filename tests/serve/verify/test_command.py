@@ -117,7 +117,7 @@ def no_windows(monkeypatch):
     [
         (altered(ChatTemplate, "render", lambda text: text.rstrip()), "token ids", "[] here and ['\\n'] in"),
         (wrong_cap, "token ids", "resized to 84x56 here and to 140x112"),
-        (altered(image, "resize", one_level_brighter), "pixels", "1 pixels, by up to 1 levels"),
+        (altered(image, "encoder_frames", one_level_brighter), "pixels", "1 pixels, by up to 1 levels"),
         (wrong_mean, "pixels", "15680 pixels"),
         (altered(Qwen2VL, "positions", lambda found: (found[0][:, [0, 2, 1]], 0)), "positions", "in transformers"),
         (no_windows, "image embeddings", "picture 1: relative error"),

@@ -1,6 +1,7 @@
 """Runs native code on untrusted input in a child process, under limits on its time and memory."""
 
 import contextlib
+import io
 import os
 import pickle
 import pkgutil
@@ -13,7 +14,7 @@ import traceback
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from vl_engine.errors import EngineError, RequestError
 
@@ -192,7 +193,7 @@ def _run_child() -> None:
     stack, ceiling = resource.getrlimit(resource.RLIMIT_STACK)
     halved = 2**20 if stack == resource.RLIM_INFINITY else stack // 2
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    while sys.stdin.buffer.peek(1):
+    while cast(io.BufferedReader, sys.stdin.buffer).peek(1):
         sys.stdout.buffer.write(_answer((halved, ceiling)))
         sys.stdout.buffer.flush()
 

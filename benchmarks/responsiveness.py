@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import av
 import numpy as np
+import psutil
 from PIL import Image
 
 from benchmarks import product_loads
@@ -180,10 +181,16 @@ async def watching_gaps(url: str) -> AsyncIterator[Callable[[], str]]:
             watcher.cancel()
 
 
+def _is_ingress(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):  # such as a renderer that has just been killed
+        return ":ingress" in " ".join(process.cmdline())
+    return False
+
+
 @contextlib.asynccontextmanager
 async def watching_memory(service: RunningService) -> AsyncIterator[Callable[[], str]]:
     """Polls the ingress's resident memory during the block. Afterwards, the function gives its largest growth."""
-    [ingress] = (process for process in service.processes() if ":ingress" in " ".join(process.cmdline()))
+    [ingress] = filter(_is_ingress, service.processes())
     sizes = [ingress.memory_info().rss]
 
     async def poll() -> None:

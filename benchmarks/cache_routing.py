@@ -18,7 +18,7 @@ from ray.serve.config import RequestRouterConfig
 from testbed.clusters import serve_cluster
 from testbed.standins import cached, data_url, picture, tiny
 from vl_serve.app import engine_deployment, ingress_deployment
-from vl_serve.routing.router import ReportingRouter
+from vl_serve.fleet.router import ReportingRouter
 from vl_serve.settings import Settings
 
 

@@ -19,11 +19,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.machine import describe_machine
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import load_model
 from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import load_model
 from vl_engine.planning.limits import DeviceMemory, decide_limits
 from vl_engine.scheduler.embeddings import EmbeddingEntry
 from vl_engine.scheduler.encoder_plan import pack

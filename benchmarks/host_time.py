@@ -32,7 +32,7 @@ from vl_engine import SamplingParams
 from vl_engine.core.loop import EngineCore
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.protocol.request import Prompt
-from vl_engine.sampling.sampler import Sampler
+from vl_engine.worker.sampling.sampler import Sampler
 from vl_kernels import gpu
 
 PROMPT_TOKENS = 100

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 from benchmarks.preprocessing import photo
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.prompts.builder import PromptBuilder
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 
 
 def url(data: bytes) -> str:

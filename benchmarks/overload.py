@@ -23,8 +23,8 @@ from ray import serve
 
 from testbed.clusters import serve_cluster
 from testbed.standins import cached, data_url, picture, tiny
-from vl_serve.api.keys import NAMED_KEYS_VARIABLE
 from vl_serve.app import build
+from vl_serve.http.keys import NAMED_KEYS_VARIABLE
 
 
 class Outcome(NamedTuple):

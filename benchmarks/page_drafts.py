@@ -17,14 +17,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.media.documents import open_document
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.request import Grid, Media, Span
 from vl_engine.sampling_params import SamplingParams
+from vl_engine.scheduler.drafts.proposer import StepCost
+from vl_engine.scheduler.drafts.speculator import Speculator
 from vl_engine.scheduler.sequence import Sequence
-from vl_engine.speculation.proposer import StepCost
-from vl_engine.speculation.speculator import Speculator
 
 _STEP_S = 0.02
 

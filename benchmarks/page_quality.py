@@ -18,11 +18,11 @@ from benchmarks.quantization_quality import logprobs
 from testbed.harness import Harness, user
 from testbed.standins import GRANITE_DOCLING, Oracle
 from vl_engine import LLM, SamplingParams
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.layers.forward_batch import MediaFeatures
-from vl_engine.models.checkpoint import Checkpoint
 
 QUESTION = "Convert this page to docling."
 MAX_TOKENS = 3000

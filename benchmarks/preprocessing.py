@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs.media.image import ResizedImage, read_picture
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.interfaces import as_clip
 from vl_engine.models.qwen.patches import cut_patches
 from vl_engine.models.qwen.resize import resize_picture

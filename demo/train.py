@@ -20,7 +20,7 @@ from demo import conversations, sight
 from demo.conversations import COORDINATES, OUTCOMES, ROW_LENGTH, TOKENIZER
 from demo.network import SPEC, Tensors, decode, encode, linear, norm
 from testbed.standins.layout import tensor_shapes, write
-from vl_engine.models.checkpoint import DEMO_FOLDER
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 
 BATCH = 16
 ROWS = SPEC.embedding_rows(TOKENIZER)

@@ -14,8 +14,8 @@ from tqdm import trange
 from transformers import AutoModelForImageTextToText, AutoProcessor, PreTrainedModel, ProcessorMixin
 
 from demo.spanish_answers import FOLDER, answer
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import SIZES, example
-from vl_engine.models.checkpoint import DEMO_FOLDER
 
 BATCH = 16
 FIRST_SEED = 10**6  # the drawings below it stay unseen

@@ -15,7 +15,7 @@ from vl_engine.config.peer_rules import PeerFlag
 from vl_engine.config.peer_values import DEFAULT_SPELLINGS, OTHER_FORMS
 from vl_engine.config.settings import EngineSettings
 from vl_serve.cli.flags import server_settings, spelled_default
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
 from vl_serve.settings import LaunchSettings, ServiceSettings
 
 PAGE = Path(__file__).with_name("configuration.md")

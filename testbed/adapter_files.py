@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import COLOURS
-from vl_engine.models.checkpoint import DEMO_FOLDER
 
 # Each is another renaming of the colours, and none leaves a colour its own name.
 RENAMINGS = [

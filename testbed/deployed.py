@@ -10,7 +10,7 @@ import ray
 from prometheus_client.parser import text_string_to_metric_families
 
 from testbed.clusters import apply_config, deploy, read_config, serve_details, wait_until
-from vl_serve.replicas.messages import ReplicaReport
+from vl_serve.fleet.replica.messages import ReplicaReport
 
 NAME = "vl-serve"
 MODEL = "tiny"

@@ -8,19 +8,19 @@ from functools import partial
 import torch
 
 from vl_engine import SamplingParams
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import load_model
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.core.loop import EngineCore
 from vl_engine.core.sequence_factory import SequenceFactory
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import load_model
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.planning.limits import DeviceMemory, decide_limits
 from vl_engine.protocol.messages import Failed, StepOutput, Submit
-from vl_engine.sampling.sampler import Sampler
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.worker.executor import Executor
+from vl_engine.worker.sampling.sampler import Sampler
 from vl_engine.worker.worker import Worker
 from vl_kernels import select_kernels
 

@@ -7,7 +7,7 @@ from hypothesis import settings
 
 from testbed import standins
 from testbed.stores import LoopbackBucket, LoopbackHub, files_in
-from vl_engine.models.checkpoint import DEMO_FOLDER
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_kernels.folders import cache_folder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

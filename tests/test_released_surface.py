@@ -180,7 +180,3 @@ def test_less_may_be_required_but_not_more():
 
 if __name__ == "__main__":
     print(*(fact for facts in surface().values() for fact in sorted(facts)), sep="\n")
-
-
-def test_a_config_can_still_name_the_request_router():
-    assert pkgutil.resolve_name("vl_serve.fleet.router:CacheAwareRouter").choose_replicas

@@ -20,8 +20,8 @@ from benchmarks.fleet_simulation.fleet import (
 )
 from benchmarks.fleet_simulation.traffic import arrivals
 from vl_engine.protocol.prefix import PAGE_SIZE, is_advertised
-from vl_serve.replicas.cost import MediaProfile, ReplicaLoad, RequestProfile
-from vl_serve.routing.table import RoutingTable
+from vl_serve.fleet.replica.cost import MediaProfile, ReplicaLoad, RequestProfile
+from vl_serve.fleet.table import RoutingTable
 
 FULL_SEARCH_UP_TO = 32  # a larger fleet tries only the settings that did best on the largest of these
 GRID = [

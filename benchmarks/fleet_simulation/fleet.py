@@ -17,9 +17,9 @@ from ray.serve.autoscaling_policy import _apply_delay_logic
 from benchmarks.fleet_simulation.replica import MAX_SEQUENCES, EventClock, SimulatedEngine, SimulatedRequest
 from benchmarks.fleet_simulation.traffic import Arrival
 from vl_serve.fleet import autoscaler
-from vl_serve.replicas.cost import ReplicaLoad
-from vl_serve.replicas.meter import LoadMeter
-from vl_serve.routing.table import Booking, RoutingTable
+from vl_serve.fleet.replica.cost import ReplicaLoad
+from vl_serve.fleet.replica.meter import LoadMeter
+from vl_serve.fleet.table import Booking, RoutingTable
 
 HOP_S = 0.005  # between an ingress and a replica, each way
 REPORT_PERIOD_S, REPORT_LAG_S = 2.0, 1.0  # so a report is 1 to 3 s old

@@ -5,7 +5,7 @@ import math
 import random
 from typing import NamedTuple
 
-from vl_serve.replicas.cost import MediaProfile, RequestProfile
+from vl_serve.fleet.replica.cost import MediaProfile, RequestProfile
 
 
 class TrafficClass(NamedTuple):

@@ -10,8 +10,8 @@ from benchmarks.gpu_check.sizes import Size
 from benchmarks.gpu_check.stage import Results, independently
 from testbed.standins import Oracle, Reference
 from vl_engine import SamplingParams
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.demo.drawings import example
-from vl_engine.models.checkpoint import Checkpoint
 
 TOKENS = 16
 GRAPH_KINDS = ("decode", "mixed", "vision")

@@ -14,10 +14,10 @@ from benchmarks.gpu_check.timing import device_seconds
 from testbed.harness import Harness, greedy, logprob_gap, user
 from testbed.standins import Oracle, cached, picture, tiny
 from testbed.standins.adapters import DECODER, adapted
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes, plain_model
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.models.adapters.store import AdapterStore
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, plain_model
+from vl_engine.lora.store import AdapterStore
 from vl_engine.worker.graphs import capture_for
 from vl_engine.worker.self_test import graph_errors
 from vl_kernels import LoraRows, self_test

@@ -21,7 +21,7 @@ from benchmarks.gpu_check.answers import TokenSteps
 from benchmarks.gpu_check.probe import SOCKET, RankProbe
 from benchmarks.gpu_check.sizes import Size
 from vl_engine import LLM, SamplingParams
-from vl_engine.core import supervisor
+from vl_engine.client import supervisor
 from vl_engine.models.qwen.config import MERGE_SIZE, PATCHES_PER_TOKEN
 from vl_engine.protocol.request import Choice, Grid, Media, Prompt, Request, Span, Update
 from vl_engine.sampling_params import resolve

@@ -14,10 +14,10 @@ from benchmarks.gpu_check.timing import device_seconds
 from testbed.harness import Harness, logprob_gap, user
 from testbed.standins import Oracle, picture
 from testbed.standins.quantized import as_the_tool_dequantizes, quantized
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelRank
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes
 from vl_kernels import ModelShapes, QuantizedMatrix, WeightFormat, self_test
 from vl_kernels.selection.candidates import KernelTarget
 from vl_kernels.selection.comparison import RandomInputs

@@ -10,8 +10,8 @@ from benchmarks.gpu_check.sizes import QWEN_7B_SAMPLING, Size
 from benchmarks.gpu_check.stage import Results
 from benchmarks.gpu_check.timing import device_seconds
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.sampling.sampler import Sampler
 from vl_engine.sampling_params import SamplingParams, resolve
+from vl_engine.worker.sampling.sampler import Sampler
 from vl_kernels import select_kernels
 from vl_kernels.sampling import REFERENCE_SAMPLING_KERNELS
 

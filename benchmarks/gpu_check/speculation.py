@@ -13,9 +13,9 @@ from testbed.drafts import ScriptedDrafts
 from vl_engine.config.settings import EngineSettings
 from vl_engine.protocol.request import Prompt
 from vl_engine.sampling_params import MAX_LOGPROBS
+from vl_engine.scheduler.drafts.sources import Source
+from vl_engine.scheduler.drafts.speculator import Speculator
 from vl_engine.scheduler.sequence import Sequence
-from vl_engine.speculation.sources import Source
-from vl_engine.speculation.speculator import Speculator
 
 DRAFT_TOKENS = (3, 15)
 WRONG_EVERY = 11  # tokens of a scripted draft

@@ -16,10 +16,10 @@ from PIL import Image
 
 from benchmarks.wide.checkpoints import adapter_name
 from benchmarks.wide.workloads import Media, Workload
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
-from vl_engine.models.checkpoint import Checkpoint
 from vl_serve.bench.workloads import WORDS, Body, random_jpeg
 
 SERVED_NAME = "model"

@@ -8,19 +8,19 @@ from typing import Any
 from ray import serve
 from ray.serve.config import RequestRouterConfig
 
+from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote
+from vl_engine.checkpoints.remote.hub import is_offline
 from vl_engine.errors import StartupError
-from vl_engine.models.adapters.store import with_adapter_defaults
-from vl_engine.models.checkpoint import Checkpoint, is_remote
-from vl_engine.models.remote.hub import is_offline
+from vl_engine.lora.store import with_adapter_defaults
 from vl_serve.adapters.catalog import CatalogSettings
 from vl_serve.adapters.deployment import CatalogReplica
-from vl_serve.api.keys import ApiKeys
-from vl_serve.api.serve_run_keys import serve_run_keys
 from vl_serve.fleet.autoscaler import HEADROOM_KEY, HOLD_KEY, TARGET_DELAY_KEY
+from vl_serve.fleet.replica.actor import EngineReplica
+from vl_serve.fleet.router import CacheAwareRouter
+from vl_serve.http.keys import ApiKeys
+from vl_serve.http.serve_run_keys import serve_run_keys
 from vl_serve.ingress import Ingress
 from vl_serve.ray_internals import HEAD_NODE_RESOURCE, is_ray_worker
-from vl_serve.replicas.replica import EngineReplica
-from vl_serve.routing.router import CacheAwareRouter
 from vl_serve.settings import LaunchSettings, Settings
 
 _REPORT_PERIOD_S = 0.5

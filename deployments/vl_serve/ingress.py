@@ -6,21 +6,21 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.core.heap import map_large_buffers
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.stats import EngineInfo
 from vl_serve.adapters.deployment import CatalogClient
 from vl_serve.adapters.served import ServedAdapters
-from vl_serve.api.http import http_app
-from vl_serve.api.keys import ApiKeys
-from vl_serve.api.listener import HttpListener
-from vl_serve.api.serve_run_keys import follow_serve_run, serve_run_keys
 from vl_serve.api.service import Service
+from vl_serve.fleet.replica.messages import checkpoint_name
+from vl_serve.fleet.serve_backend import ServeBackend
+from vl_serve.fleet.tenants import TenantLimiter
+from vl_serve.http.app import http_app
+from vl_serve.http.keys import ApiKeys
+from vl_serve.http.listener import HttpListener
+from vl_serve.http.serve_run_keys import follow_serve_run, serve_run_keys
 from vl_serve.ray_internals import bind_replica_port_to_node_address
-from vl_serve.replicas.messages import checkpoint_name
-from vl_serve.routing.serve_backend import ServeBackend
-from vl_serve.routing.tenants import TenantLimiter
 from vl_serve.settings import LaunchSettings, Settings
 from vl_serve.telemetry.metrics import IngressMetrics
 

@@ -20,7 +20,7 @@ from vl_engine.config.declaration import (
 from vl_engine.config.peer_flags import PEER_FLAGS
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
 
 
 def _origins(value: Any) -> tuple[str, ...]:

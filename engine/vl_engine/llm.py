@@ -11,10 +11,10 @@ from functools import partial
 from numbers import Integral
 from typing import Any, NamedTuple, Self
 
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.declaration import suggestion
 from vl_engine.engine_args import engine_settings
 from vl_engine.errors import EngineDeadError, EngineError, RequestError
-from vl_engine.frontend.engine import EngineClient
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Frontend, Generation
 from vl_engine.frontend.window import PREPARED_AT_ONCE, BackgroundLoop, in_window

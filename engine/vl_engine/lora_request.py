@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
-from vl_engine.models.adapters.store import ALL_FILES, AdapterStore
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import ALL_FILES, AdapterStore
 from vl_engine.protocol.adapter import Adapter
 
 _REMEMBERED = 64  # adapters, each with a snapshot on disk

@@ -13,7 +13,7 @@ from ray.core.generated.common_pb2 import LabelSelectorOperator
 from ray.serve._private.build_app import build_app
 
 from terraform.tests.rendering import ROOT, diagnostics, run_example, selects
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.planning.limits import DeviceMemory
 from vl_engine.planning.memory import plan_memory
 from vl_engine.protocol.prefix import pages_for

@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator
 from ray.serve.schema import ServeDeploySchema
 
 from terraform.tests.rendering import ROOT, environment
-from vl_serve.api.keys import KEY_VARIABLES, NAMED_KEYS_VARIABLE
+from vl_serve.http.keys import KEY_VARIABLES, NAMED_KEYS_VARIABLE
 from vl_serve.settings import Settings
 
 PROD = (ROOT / "configs/prod.yaml").read_text()

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from testbed.standins import quantizers
 from testbed.standins.checkpoints import cached, tiny
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import dequantized_tensors
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import dequantized_tensors
 
 FIXTURES = Path(__file__).with_name("quantized_fixtures")
 DEMO = Path(__file__).parents[2] / "engine" / "vl_engine" / "demo" / "checkpoint"

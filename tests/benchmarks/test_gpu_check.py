@@ -16,7 +16,7 @@ from benchmarks.gpu_check import answers, memory, self_test, tensor_parallel
 from benchmarks.gpu_check.floors import floors
 from benchmarks.gpu_check.runner import ROOT, StageRunner
 from benchmarks.gpu_check.sizes import SIZES
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_kernels import KernelTrial
 
 # What a stock PyTorch image lacks.

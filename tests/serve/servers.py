@@ -15,16 +15,16 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import TypeAdapter
 
 from testbed.clusters import wait_until
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
-from vl_engine.frontend.engine import EngineClient
 from vl_serve.adapters.catalog import AdapterCatalog, CatalogSettings
 from vl_serve.adapters.served import ServedAdapters
-from vl_serve.api import responses
-from vl_serve.api.http import http_app
-from vl_serve.api.keys import ApiKeys
-from vl_serve.api.listener import http_server, listen
+from vl_serve.api import shapes
 from vl_serve.api.service import Service
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
+from vl_serve.http.app import http_app
+from vl_serve.http.keys import ApiKeys
+from vl_serve.http.listener import http_server, listen
 from vl_serve.settings import Settings
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -60,10 +60,10 @@ class Api(httpx.Client):
         super().close()
 
     def chat(self, messages=HELLO, **fields):
-        return self._whole(CHAT, {"messages": messages, **fields}, ChatCompletion, responses.ChatCompletion)
+        return self._whole(CHAT, {"messages": messages, **fields}, ChatCompletion, shapes.ChatCompletion)
 
     def complete(self, prompt, **fields):
-        return self._whole(COMPLETIONS, {"prompt": prompt, **fields}, Completion, responses.Completion)
+        return self._whole(COMPLETIONS, {"prompt": prompt, **fields}, Completion, shapes.Completion)
 
     def text(self, messages=HELLO, **fields):
         return self.chat(messages, **fields)["choices"][0]["message"]["content"]
@@ -71,13 +71,13 @@ class Api(httpx.Client):
     def chat_chunks(self, messages=HELLO, **fields):
         chunks = self.events(CHAT, {"messages": messages, **fields})
         for chunk in chunks:
-            validate(chunk, ChatCompletionChunk, responses.ChatCompletionChunk)
+            validate(chunk, ChatCompletionChunk, shapes.ChatCompletionChunk)
         return chunks
 
     def completion_chunks(self, prompt, **fields):
         chunks = self.events(COMPLETIONS, {"prompt": prompt, **fields})
         for chunk in chunks:
-            validate(chunk, responses.Completion)
+            validate(chunk, shapes.Completion)
             # The package has no type for a chunk of a completion, and that of a whole one needs a finish_reason.
             ended = [choice | {"finish_reason": choice["finish_reason"] or "stop"} for choice in chunk["choices"]]
             validate(chunk | {"choices": ended}, Completion)
@@ -96,7 +96,7 @@ class Api(httpx.Client):
         """The error object of a request that must fail."""
         response = self.post(path, content=json.dumps(body) if isinstance(body, dict) else body)
         assert response.status_code == status, response.text
-        validate(response.json(), responses.ErrorResponse)
+        validate(response.json(), shapes.ErrorResponse)
         assert "Traceback" not in response.text and ".py" not in response.text
         return response.json()["error"]
 

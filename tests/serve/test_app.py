@@ -6,9 +6,9 @@ import pytest
 from ray.serve._private.build_app import build_app
 
 from testbed.adapter_files import random_adapter
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
+from vl_engine.checkpoints.remote import retry
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import DEMO_FOLDER
-from vl_engine.models.remote import retry
 from vl_serve.app import build
 from vl_serve.cli import main
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from docs import generate_configuration
 from vl_engine.config.input_settings import InputSettings
-from vl_serve.api.routes import ROUTES
 from vl_serve.cli.flags import spelled_default
+from vl_serve.http.routes import ROUTES
 from vl_serve.settings import ServiceSettings
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -14,8 +14,8 @@ import yaml
 from benchmarks.service import started
 from testbed.clusters import free_port, read_config
 from vl_serve import ray_internals
-from vl_serve.api import serve_run_keys as runs
-from vl_serve.api.keys import ApiKeys
+from vl_serve.http import serve_run_keys as runs
+from vl_serve.http.keys import ApiKeys
 
 SERVE = str(Path(sys.executable).with_name("serve"))
 CLUSTER = """

@@ -8,8 +8,8 @@ from benchmarks.service import launched
 from testbed import plants
 from testbed.clusters import wait_until
 from testbed.standins import Oracle
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import example
-from vl_engine.models.checkpoint import DEMO_FOLDER
 from vl_serve.cli import main
 
 FLAGS = "--device cpu --async-scheduling --max-num-seqs 2 --max-num-batched-tokens 16 --max-num-batched-patches 256"

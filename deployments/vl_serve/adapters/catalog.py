@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineError, RequestError
-from vl_engine.models.adapters.store import AdapterStore, with_adapter_defaults
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import AdapterStore, with_adapter_defaults
 from vl_engine.protocol.adapter import Adapter
 from vl_serve.adapters.listing import CHUNK_BYTES, Entry, Listing, UnknownAdapterError, snapshot_name
 from vl_serve.adapters.sources import check_name, resolve_source

@@ -7,10 +7,10 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineError
-from vl_engine.models.adapters.store import AdapterStore
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import AdapterStore
 from vl_engine.protocol.adapter import Adapter
 from vl_serve.adapters.catalog import read_listed
 from vl_serve.adapters.listing import Catalog, Entry, snapshot_name

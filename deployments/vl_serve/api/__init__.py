@@ -1,1 +1,1 @@
-"""OpenAI's protocol over any `Backend`. Start reading at `routes.py`. Nothing here imports Ray or torch."""
+"""The protocols: each parses a request for the front end and formats its events. Nothing here imports Ray or torch."""

@@ -10,7 +10,7 @@ from typing import Any
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent, ToolCallDelta
 from vl_engine.outputs import Region
-from vl_serve.api import responses
+from vl_serve.api import shapes
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
 from vl_serve.api.requests import ChatRequest, attribute_grammar_errors_to
 from vl_serve.api.service import RequestContext, Service
@@ -34,8 +34,8 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
 class ChatFormatter(ChoicesFormatter):
     OBJECT, CHUNK_OBJECT = "chat.completion", "chat.completion.chunk"
 
-    def _whole_choice(self, choice: OutputEvent) -> responses.ChatChoice:
-        message: responses.AssistantMessage = {"role": "assistant", "content": choice.content}
+    def _whole_choice(self, choice: OutputEvent) -> shapes.ChatChoice:
+        message: shapes.AssistantMessage = {"role": "assistant", "content": choice.content}
         if choice.tool_calls:
             message["content"] = choice.content or None
             deltas = map(_tool_call_delta, choice.tool_calls)
@@ -43,13 +43,13 @@ class ChatFormatter(ChoicesFormatter):
         if choice.reasoning is not None and self._include_reasoning:
             message["reasoning"] = message["reasoning_content"] = choice.reasoning
         logprobs = None if choice.logprobs is None else self._chat_logprobs(choice)
-        shaped: responses.ChatChoice = {**self._base_choice(choice), "message": message, "logprobs": logprobs}
+        shaped: shapes.ChatChoice = {**self._base_choice(choice), "message": message, "logprobs": logprobs}
         if choice.finish and choice.finish.regions is not None:
             shaped["regions"] = list(map(region_object, choice.finish.regions))
         return shaped
 
-    def _chunk_choice(self, event: OutputEvent) -> responses.ChatChunkChoice:
-        delta: responses.Delta = {"role": "assistant"} if event.first else {}
+    def _chunk_choice(self, event: OutputEvent) -> shapes.ChatChunkChoice:
+        delta: shapes.Delta = {"role": "assistant"} if event.first else {}
         if event.reasoning and self._include_reasoning:
             delta["reasoning"] = delta["reasoning_content"] = event.reasoning
         # Some clients take any content, even empty, for the end of the reasoning.
@@ -57,7 +57,7 @@ class ChatFormatter(ChoicesFormatter):
             delta["content"] = event.content
         if event.tool_calls:
             delta["tool_calls"] = list(map(_tool_call_delta, event.tool_calls))
-        shaped: responses.ChatChunkChoice = {**self._base_choice(event), "delta": delta}
+        shaped: shapes.ChatChunkChoice = {**self._base_choice(event), "delta": delta}
         if event.logprobs is not None:
             shaped["logprobs"] = self._chat_logprobs(event)
         if event.finish and event.finish.regions is not None:
@@ -74,20 +74,20 @@ class ChatFormatter(ChoicesFormatter):
     def _opening_fields(self, event: OutputEvent) -> dict[str, Any]:
         return {"media": [dataclasses.asdict(item) for item in event.prefill.media], **self._prompt_fields(event)}
 
-    def _chat_logprobs(self, event: OutputEvent) -> responses.ChatLogprobs:
+    def _chat_logprobs(self, event: OutputEvent) -> shapes.ChatLogprobs:
         return {"content": self._logprobs.chat(zip(event.token_ids, event.logprobs or (), strict=True))}
 
 
-def _tool_call_delta(call: ToolCallDelta) -> responses.ToolCallDeltaObject:
-    delta: responses.ToolCallDeltaObject = {"index": call.index, "function": {"arguments": call.arguments}}
+def _tool_call_delta(call: ToolCallDelta) -> shapes.ToolCallDeltaObject:
+    delta: shapes.ToolCallDeltaObject = {"index": call.index, "function": {"arguments": call.arguments}}
     if call.name is not None:
         delta.update({"id": f"call_{secrets.token_hex(12)}", "type": "function"})
         delta["function"]["name"] = call.name
     return delta
 
 
-def region_object(region: Region) -> responses.RegionObject:
-    shaped: responses.RegionObject = {
+def region_object(region: Region) -> shapes.RegionObject:
+    shaped: shapes.RegionObject = {
         "kind": region.kind,
         "label": region.label,
         "coordinates": list(region.coordinates),

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Generation
 from vl_engine.inputs.prompts.raw import RawPrompt
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.logprobs import Logprobs
-from vl_serve.api import responses
+from vl_serve.api import shapes
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
 from vl_serve.api.requests import CompletionRequest, attribute_grammar_errors_to
 from vl_serve.api.service import RequestContext, Service
@@ -68,15 +68,15 @@ class CompletionFormatter(ChoicesFormatter):
         self._echoed, self._only_prompt = echoed, only_prompt
         self._offsets: dict[int, int] = {}  # by choice: the characters before its next token
 
-    def _whole_choice(self, choice: OutputEvent) -> responses.TextChoice:
+    def _whole_choice(self, choice: OutputEvent) -> shapes.TextChoice:
         shaped = self._chunk_choice(choice)
         shaped.setdefault("logprobs", None)
         return shaped
 
-    def _chunk_choice(self, event: OutputEvent) -> responses.TextChoice:
+    def _chunk_choice(self, event: OutputEvent) -> shapes.TextChoice:
         if self._only_prompt:
             event = _without_answer(event)
-        shaped: responses.TextChoice = {**self._base_choice(event), "text": self._echo(event) + event.content}
+        shaped: shapes.TextChoice = {**self._base_choice(event), "text": self._echo(event) + event.content}
         if event.logprobs is not None:
             shaped["logprobs"] = self._text_logprobs(event)
         if event.first:
@@ -89,7 +89,7 @@ class CompletionFormatter(ChoicesFormatter):
     def _echo(self, event: OutputEvent) -> str:
         return self._echoed[event.index // self._params.n] if self._echoed and event.first else ""
 
-    def _text_logprobs(self, event: OutputEvent) -> responses.TextLogprobs:
+    def _text_logprobs(self, event: OutputEvent) -> shapes.TextLogprobs:
         return {
             "tokens": self._logprobs.tokens(self._entries(event)),
             "token_logprobs": self._logprobs.token_logprobs(self._entries(event)),
@@ -102,7 +102,7 @@ class CompletionFormatter(ChoicesFormatter):
             yield from zip(self._prompt_ids(event), event.prefill.prompt_logprobs or (), strict=True)
         yield from zip(event.token_ids, event.logprobs or (), strict=True)
 
-    def _usage(self, so_far: int | None = None) -> responses.Usage:
+    def _usage(self, so_far: int | None = None) -> shapes.Usage:
         return super()._usage(0 if self._only_prompt else so_far)
 
 

@@ -5,8 +5,8 @@ import logging
 from starlette.requests import ClientDisconnect
 
 from vl_engine.errors import EngineDeadError, EngineError, RequestError
-from vl_serve.api.responses import ErrorResponse
-from vl_serve.routing.backend import OverloadedError, UnavailableError
+from vl_serve.api.shapes import ErrorResponse
+from vl_serve.fleet.backend import OverloadedError, UnavailableError
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Generation
-from vl_engine.models.tokenizer import Tokenizer
-from vl_serve.api import responses
+from vl_serve.api import shapes
 from vl_serve.api.encoding import json_pieces, server_sent_event, to_json
 from vl_serve.api.errors import ApiError
 from vl_serve.api.logprobs import LogprobEncoder
@@ -113,10 +113,10 @@ class ChoicesFormatter(Formatter):
         yield _DONE
 
     @abstractmethod
-    def _whole_choice(self, choice: OutputEvent) -> responses.BaseChoice: ...
+    def _whole_choice(self, choice: OutputEvent) -> shapes.BaseChoice: ...
 
     @abstractmethod
-    def _chunk_choice(self, event: OutputEvent) -> responses.BaseChoice: ...
+    def _chunk_choice(self, event: OutputEvent) -> shapes.BaseChoice: ...
 
     @abstractmethod
     def _plain_chunk(self, event: OutputEvent) -> str:
@@ -127,7 +127,7 @@ class ChoicesFormatter(Formatter):
         return {}
 
     def _prompt_fields(self, event: OutputEvent) -> Any:
-        """`responses.PromptFields`, as far as they were asked for."""
+        """`shapes.PromptFields`, as far as they were asked for."""
         fields: dict[str, Any] = {}
         if self._return_token_ids:
             fields["prompt_token_ids"] = self._prompt_ids(event)
@@ -151,8 +151,8 @@ class ChoicesFormatter(Formatter):
             chunk["usage"] = self._usage(self._streamed_tokens)
         return server_sent_event(chunk)
 
-    def _base_choice(self, event: OutputEvent) -> responses.BaseChoice:
-        choice: responses.BaseChoice = {"index": event.index, "finish_reason": None}
+    def _base_choice(self, event: OutputEvent) -> shapes.BaseChoice:
+        choice: shapes.BaseChoice = {"index": event.index, "finish_reason": None}
         if finish := event.finish:
             called = finish.reason == "stop" and finish.called_tools
             choice["finish_reason"] = "tool_calls" if called else finish.reason
@@ -161,10 +161,10 @@ class ChoicesFormatter(Formatter):
             choice["token_ids"] = event.token_ids
         return choice
 
-    def _usage(self, so_far: int | None = None) -> responses.Usage:
+    def _usage(self, so_far: int | None = None) -> shapes.Usage:
         usage = self.generation.usage
         completion_tokens = usage.completion_tokens if so_far is None else so_far
-        shaped: responses.Usage = {
+        shaped: shapes.Usage = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": usage.prompt_tokens + completion_tokens,

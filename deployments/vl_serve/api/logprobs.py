@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.protocol.logprobs import Logprobs
 from vl_serve.api.encoding import encoded_array, to_json
 

@@ -9,24 +9,24 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
 from vl_engine.frontend.generation import Frontend, Generation
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.raw import RawPrompt
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.request import Prompt, SchedulingClass
 from vl_engine.sampling_params import SamplingParams
 from vl_serve.adapters.served import ServedAdapters
-from vl_serve.api import responses
+from vl_serve.api import shapes
+from vl_serve.api.caller import Caller
 from vl_serve.api.errors import CLIENT_LEFT, ApiError, status_of
-from vl_serve.api.keys import Caller
 from vl_serve.api.parsing_turn import parsing_turn
 from vl_serve.api.requests import DetokenizeRequest, TokenizeRequest
-from vl_serve.routing.backend import Backend
-from vl_serve.routing.tenants import TenantLimiter
+from vl_serve.fleet.backend import Backend
+from vl_serve.fleet.tenants import TenantLimiter
 from vl_serve.settings import Settings
 from vl_serve.telemetry.requests import RequestRecord
 
@@ -137,7 +137,7 @@ class Service:
         async with self.reading_files(ref.source for ref in conversation.media):
             return await self.frontend.builder.build(conversation)
 
-    async def tokenize(self, fields: TokenizeRequest) -> responses.TokenizeResponse:
+    async def tokenize(self, fields: TokenizeRequest) -> shapes.TokenizeResponse:
         builder, max_model_len = self.frontend.builder, self.max_model_len()
         self.model_name(fields.model)
         if fields.prompt is not None and fields.messages is None:
@@ -147,7 +147,7 @@ class Service:
             tokens = (await self.build_prompt(conversation)).token_ids
         else:
             raise RequestError("Set exactly one of prompt and messages.", "prompt")
-        answer: responses.TokenizeResponse = {
+        answer: shapes.TokenizeResponse = {
             "count": len(tokens),
             "max_model_len": max_model_len,
             "tokens": tokens,
@@ -156,7 +156,7 @@ class Service:
             answer["token_strs"] = await asyncio.to_thread(self.tokenizer.token_strings, tokens)
         return answer
 
-    async def detokenize(self, fields: DetokenizeRequest) -> responses.DetokenizeResponse:
+    async def detokenize(self, fields: DetokenizeRequest) -> shapes.DetokenizeResponse:
         self.model_name(fields.model)
         if len(fields.tokens) > (most := self.max_model_len()):
             raise RequestError(f"tokens must hold at most max_model_len ({most}) ids.", "tokens")
@@ -164,10 +164,10 @@ class Service:
             raise RequestError(f"Each id in tokens must be from 0 to {self._vocab_size - 1}.", "tokens")
         return {"prompt": await asyncio.to_thread(self.tokenizer.decode, fields.tokens)}
 
-    def models(self) -> responses.ModelList:
+    def models(self) -> shapes.ModelList:
         return {"object": "list", "data": [self.model(name) for name in (*self._names, *self.adapters.entries)]}
 
-    def model(self, name: str) -> responses.ModelCard:
+    def model(self, name: str) -> shapes.ModelCard:
         entry = self.adapters.entries.get(name)
         return {
             "id": self.model_name(name),

@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
-from vl_engine.models.adapters.store import AdapterStore
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import AdapterStore
 from vl_engine.protocol.adapter import Adapter
 
 

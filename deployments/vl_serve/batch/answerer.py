@@ -7,12 +7,12 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, EngineError, RequestError
-from vl_engine.frontend.engine import EngineClient
 from vl_engine.frontend.generation import Frontend
 from vl_engine.inputs.prompts.conversation import Conversation
-from vl_engine.models.adapters.store import AdapterStore
+from vl_engine.lora.store import AdapterStore
 from vl_engine.sampling_params import RepetitionDetectionParams, SamplingParams
 from vl_serve.batch.adapters import add_checked
 from vl_serve.batch.pages import THE_FILE, Page

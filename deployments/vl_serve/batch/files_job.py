@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
-from vl_engine.frontend.engine import EngineClient
 from vl_engine.inputs.prompts.builder import PromptBuilder
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_serve.batch.answerer import Answerer, JobModel, Question
 from vl_serve.batch.pages import FileTask, OpenFile, Page
 from vl_serve.batch.records import failure

@@ -7,13 +7,13 @@ from typing import Any
 from vl_engine.config.declaration import suggestion
 from vl_engine.errors import EngineDeadError, RequestError
 from vl_serve.api.errors import as_api_error
-from vl_serve.api.generation import GenerationEndpoint
-from vl_serve.api.routes import ROUTES
 from vl_serve.api.service import Service
 from vl_serve.batch.files import BatchLine
 from vl_serve.batch.provenance import Provenance
 from vl_serve.batch.results import ResultFile
 from vl_serve.batch.window import Window
+from vl_serve.http.generation import GenerationEndpoint
+from vl_serve.http.routes import ROUTES
 
 _KEYS = ("custom_id", "method", "url", "body")
 _ENDPOINTS = {path: spec.endpoint for path, spec in ROUTES.items() if isinstance(spec.endpoint, GenerationEndpoint)}

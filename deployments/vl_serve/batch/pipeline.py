@@ -14,10 +14,10 @@ import ray
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 from ray.exceptions import RayError
 
+from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineError, StartupError
 from vl_engine.inputs.media.loader import MediaLoader
-from vl_engine.models.checkpoint import Checkpoint, is_remote
 from vl_engine.planning.limits import check_split
 from vl_serve.batch.answerer import JobModel, Question
 from vl_serve.batch.files_job import FilesJob, WriteRecord

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote
 from vl_engine.config.media_kwargs import with_size_as_areas
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.inputs.media.sources import local_file, scheme_of
-from vl_engine.models.checkpoint import Checkpoint, is_remote
 
 # The settings that change an answer by more than rounding. The others change speed, or what is refused.
 _SETTINGS = (

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, EngineError, RequestError, StartupError
-from vl_engine.frontend.engine import EngineClient
 from vl_engine.inputs.media.documents import RenderedPage, render_page
 from vl_engine.inputs.media.options import MediaOptions
 from vl_engine.inputs.media.sources import image_from_array

@@ -90,11 +90,11 @@ def _answer(
 ) -> None:
     from tqdm import tqdm
 
-    from vl_engine.frontend.engine import EngineClient
+    from vl_engine.client.engine import EngineClient
     from vl_serve.api.service import Service
     from vl_serve.batch.files import read_lines
     from vl_serve.batch.job import run_job
-    from vl_serve.routing.backend import LocalBackend
+    from vl_serve.fleet.backend import LocalBackend
 
     with (
         EngineClient(settings.engine.for_single_owner()) as engine,

@@ -133,7 +133,7 @@ def _answer(args: argparse.Namespace, job: "FilesJob", tasks: "Iterator[FileTask
 
             run_on_ray(job, engines, tasks, write)
     else:
-        from vl_engine.frontend.engine import EngineClient
+        from vl_engine.client.engine import EngineClient
         from vl_serve.batch.files_job import run_on_one_engine
 
         with EngineClient(job.model.settings.for_single_owner()) as engine:

@@ -6,10 +6,10 @@ import shutil
 import subprocess
 from importlib import metadata
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.client.supervisor import Supervisor
 from vl_engine.config.settings import EngineSettings
-from vl_engine.core.supervisor import Supervisor
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.limits import check_split
 from vl_engine.protocol.startup import StartupReport
 from vl_serve.cli import flags

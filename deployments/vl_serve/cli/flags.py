@@ -7,7 +7,7 @@ from typing import Any
 
 from vl_engine.config.arguments import as_flag
 from vl_engine.config.declaration import Declaration, Declared, switch
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
 from vl_serve.settings import LaunchSettings, ServiceSettings
 
 

@@ -5,7 +5,7 @@ import os
 
 from vl_engine.config.settings import EngineSettings
 from vl_serve.cli import flags
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
 from vl_serve.settings import LaunchSettings, ServiceSettings, Settings
 
 
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from vl_serve.api.keys import KEY_VARIABLES
+    from vl_serve.http.keys import KEY_VARIABLES
     from vl_serve.local.launcher import serve_until_stopped
 
     settings = Settings.from_mapping(flags.given(args, EngineSettings, ServiceSettings, FleetSettings))

@@ -10,11 +10,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
-from vl_engine.models.adapters.store import AdapterStore, adapter_folder
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.lora.store import AdapterStore, adapter_folder
 from vl_engine.protocol.adapter import Adapter
 from vl_serve.cli import flags
 from vl_serve.verify import cases

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import Checkpoint
-from vl_serve.api.keys import keys_in_environment
 from vl_serve.cli import main, parse
 from vl_serve.demo import DEFAULT_MODEL, PHOTO
+from vl_serve.http.keys import keys_in_environment
 
 _FEW_TILES = ["--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}']  # at most 5 in place of 17
 _RETRY_S = 3.0

@@ -1,1 +1,1 @@
-"""The autoscaling policy, which Serve configs name as `vl_serve.fleet.autoscaler:policy`."""
+"""The fleet: admission, queueing, the choice of replica, failover, autoscaling, and the replica itself."""

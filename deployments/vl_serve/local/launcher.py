@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, StartupError
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.limits import check_split
 from vl_engine.protocol.stats import EngineInfo
-from vl_serve.api.keys import ApiKeys
-from vl_serve.api.listener import LAST_WRITE_S, listen
-from vl_serve.api.local_access import is_loopback
-from vl_serve.api.tls import tls_context
+from vl_serve.http.keys import ApiKeys
+from vl_serve.http.listener import LAST_WRITE_S, listen
+from vl_serve.http.local_access import is_loopback
+from vl_serve.http.tls import tls_context
 from vl_serve.local.cluster import local_cluster
 from vl_serve.ray_internals import FIXED_FLEET_ENVIRONMENT, route_in_thread
 from vl_serve.settings import LaunchSettings, Settings

@@ -5,9 +5,9 @@ from typing import Any
 
 from peft import PeftConfig, inject_adapter_in_model, set_peft_model_state_dict
 
+from vl_engine.checkpoints.peft_format.weights import read_files
 from vl_engine.errors import StartupError
 from vl_engine.models.family import ModelFamily
-from vl_engine.models.peft_format.weights import read_files
 
 
 def apply_with_peft(model: Any, folder: Path, family: ModelFamily) -> None:

@@ -9,20 +9,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes, load_model
+from vl_engine.checkpoints.tokenizer import Tokenizer
+from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
-from vl_engine.frontend.engine import EngineClient
 from vl_engine.inputs.media.documents import DocumentPage
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.messages import Conversation
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelRank
-from vl_engine.models.adapters.snapshot import AdapterSnapshot
-from vl_engine.models.adapters.vision import VisionChanges
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.snapshot import AdapterSnapshot
+from vl_engine.lora.vision import VisionChanges
 from vl_engine.models.interfaces import as_clip
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, load_model
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.request import Media, Prompt, Request
 from vl_engine.protocol.stats import EngineInfo

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import dequantized_tensors, plain_model
 from vl_engine.layers.attention import key_ranges, probes
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.config import ModelConfig
-from vl_engine.models.loader import dequantized_tensors, plain_model
 from vl_kernels import Int8Pages, QuantizedMatrix
 from vl_kernels.device import has_fp8
 

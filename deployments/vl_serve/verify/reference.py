@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 from transformers.image_utils import load_image
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import vision_dtype
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import vision_dtype
 from vl_engine.protocol.request import Media
 from vl_serve.verify.families import reference_family
 from vl_serve.verify.ours import Asked

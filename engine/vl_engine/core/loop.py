@@ -25,16 +25,16 @@ from vl_engine.protocol.messages import Failed, Input, MediaFile, Output, Submit
 from vl_engine.protocol.request import Failure
 from vl_engine.protocol.stats import Counters, EngineStats
 from vl_engine.protocol.step import StepInputs
-from vl_engine.sampling.sampler import Sampler, SamplerOutput
 from vl_engine.scheduler.adapters import with_adapter_slots
+from vl_engine.scheduler.drafts.proposer import Proposer
 from vl_engine.scheduler.embeddings import EmbeddingCache, EmbeddingEntry
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.scheduler.scheduler import ScheduledStep, Scheduler
 from vl_engine.scheduler.sequence import Sequence
 from vl_engine.scheduler.snapshot import snapshot
 from vl_engine.scheduler.step_inputs import build_inputs, sampled_positions
-from vl_engine.speculation.proposer import Proposer
 from vl_engine.worker.executor import Executor
+from vl_engine.worker.sampling.sampler import Sampler, SamplerOutput
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from vl_engine.sampling.grammar import too_slow
-from vl_engine.sampling.masks import Masks, masks_of
 from vl_engine.scheduler.scheduler import ScheduledStep, Scheduler
 from vl_engine.scheduler.sequence import Sequence
+from vl_engine.structured.grammar import too_slow
+from vl_engine.structured.masks import Masks, masks_of
 
 _STEP_WAIT_S = 0.1  # for all of a step's masks; also the length of a turn in the background
 # Of CPU time. No step waits for a request whose choices take longer together. A request fails once its single masks

@@ -13,10 +13,10 @@ from vl_engine.protocol.logprobs import PromptLogprobs
 from vl_engine.protocol.messages import StepOutput
 from vl_engine.protocol.request import Failure, Report, Timings
 from vl_engine.protocol.stats import Counters
-from vl_engine.sampling.logprobs import pack_records
-from vl_engine.sampling.sampler import SamplerOutput
 from vl_engine.scheduler.scheduler import ScheduledStep, Scheduler
 from vl_engine.scheduler.sequence import Sequence
+from vl_engine.worker.sampling.logprobs import pack_records
+from vl_engine.worker.sampling.sampler import SamplerOutput
 
 _NOT_FINITE = "The model's logits are not finite. If its dtype is float16, serve it in bfloat16."
 

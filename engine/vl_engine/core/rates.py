@@ -4,7 +4,7 @@ from vl_engine.models.config import ModelConfig
 from vl_engine.planning.floors import decode_seconds, encoder_flops, prefill_flops
 from vl_engine.planning.gpus import Gpu
 from vl_engine.protocol.stats import Rates
-from vl_engine.speculation.proposer import StepCost
+from vl_engine.scheduler.drafts.proposer import StepCost
 
 # Only first guesses: the warm-up's timings, or else the first few steps, replace them.
 _SOME_GPU = Gpu(memory=0, bandwidth=1.5e12, flops=300e12)

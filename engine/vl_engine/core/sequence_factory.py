@@ -5,18 +5,18 @@ import time
 from concurrent.futures import Future
 from functools import cached_property
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.messages import Submit
 from vl_engine.protocol.prefix import page_hashes, root_hash
 from vl_engine.protocol.request import Choice, Request
-from vl_engine.sampling.after_reasoning import AfterReasoning, resume
-from vl_engine.sampling.constraint import Constraint
-from vl_engine.sampling.grammar import GrammarCompiler, Matcher
-from vl_engine.sampling.reasoning import ReasoningRules
-from vl_engine.sampling.token_filter import TokenFilter, TokenRules
 from vl_engine.scheduler.sequence import Sequence
+from vl_engine.structured.after_reasoning import AfterReasoning, resume
+from vl_engine.structured.constraint import Constraint
+from vl_engine.structured.grammar import GrammarCompiler, Matcher
+from vl_engine.structured.reasoning import ReasoningRules
+from vl_engine.structured.token_filter import TokenFilter, TokenRules
 
 
 class SequenceFactory:

@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import torch
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import load_model
 from vl_engine.core.heap import reuse_large_buffers
 from vl_engine.core.loop import EngineCore
 from vl_engine.core.sequence_factory import SequenceFactory
 from vl_engine.core.warmup import measure_rates, warm_up
 from vl_engine.layers.device import HostDeviceCopier, unless_out_of_memory
 from vl_engine.layers.parallel import TensorParallelGroup
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import load_model
 from vl_engine.planning.context import shortened_context, with_fitting_context
 from vl_engine.planning.limits import GIB, DeviceMemory, decide_limits
 from vl_engine.planning.memory import GPU_OVERHEAD, plan_memory, rank_of, unloaded_model
@@ -28,12 +28,12 @@ from vl_engine.protocol.messages import Output, Ready
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.startup import RankAssignment
 from vl_engine.protocol.stats import EngineInfo
-from vl_engine.sampling.sampler import Sampler
+from vl_engine.scheduler.drafts.speculator import Speculator
 from vl_engine.scheduler.pages import PagePool
-from vl_engine.speculation.speculator import Speculator
 from vl_engine.worker import devices, graphs
 from vl_engine.worker.all_reduce import PCIE_ADVICE, choose_all_reduce
 from vl_engine.worker.executor import Executor, follow
+from vl_engine.worker.sampling.sampler import Sampler
 from vl_engine.worker.self_test import capture_and_check_graphs, choose_kernels
 from vl_engine.worker.startup_channel import StartupChannel
 from vl_engine.worker.worker import Worker

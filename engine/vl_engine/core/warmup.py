@@ -17,8 +17,8 @@ from vl_engine.protocol.messages import Failed, Output, StepOutput, Submit
 from vl_engine.protocol.request import Choice, Media, Prompt, Request, Span
 from vl_engine.protocol.step import EncoderItem
 from vl_engine.sampling_params import SamplingParams, resolve
+from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.sequence import Sequence
-from vl_engine.speculation.proposer import StepCost
 from vl_engine.worker.executor import Executor
 
 _NEW_TOKENS = 3

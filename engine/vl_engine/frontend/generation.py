@@ -7,20 +7,20 @@ from contextlib import AbstractContextManager, aclosing, nullcontext
 from functools import partial
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
+from vl_engine.client.reasoning import opens_reasoning, spells_out_reasoning
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent, PrefillInfo, TokenUsage
 from vl_engine.frontend.output_processor import OutputCollector, OutputProcessor
-from vl_engine.frontend.reasoning import opens_reasoning, spells_out_reasoning
 from vl_engine.frontend.regions import find_regions, region_media
 from vl_engine.frontend.request_budget import RequestBudget
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.inputs.prompts.truncation import Truncation
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.family import ModelFamily
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.outputs import MediaInfo, Region
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_text

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs.isolation import ChildCrashError, IsolatedRunner
-from vl_engine.sampling.grammar import MAX_REASON_LENGTH, LarkGrammar, check_size, lark_of
 from vl_engine.sampling_params import StructuredOutputsParams
+from vl_engine.structured.grammar import MAX_REASON_LENGTH, LarkGrammar, check_size, lark_of
 
 _CACHED_OUTCOMES = 1024
 _COMPILER_MEMORY = 512 * 2**20  # bytes
@@ -66,7 +66,7 @@ class GrammarChecker:
         seconds = self._settings.grammar_timeout_s
         try:
             error, slow = await self._runner.run(
-                "vl_engine.sampling.parser:compile_error", grammar, seconds=seconds, memory=_COMPILER_MEMORY
+                "vl_engine.structured.parser:compile_error", grammar, seconds=seconds, memory=_COMPILER_MEMORY
             )
             outcome = _CompileOutcome(error[:MAX_REASON_LENGTH], slow)
         except ChildCrashError:

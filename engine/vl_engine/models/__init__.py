@@ -1,1 +1,1 @@
-"""Checkpoints, and a folder for each model family."""
+"""A folder for each model family, what the families share, and the registry."""

@@ -2,8 +2,8 @@
 
 import bisect
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.limits import DeviceMemory
 from vl_engine.planning.memory import CPU_KV_BYTES, plan_memory
 

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.config.speculative import MAX_DRAFT_TOKENS
 from vl_engine.errors import StartupError
-from vl_engine.models.adapters.store import with_adapter_defaults
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import with_adapter_defaults
 from vl_engine.models.config import ModelConfig
 from vl_kernels.shapes import LORA_RANK_TILE
 

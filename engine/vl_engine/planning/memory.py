@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import torch
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.parallel import TensorParallelRank
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.config import ModelConfig, as_served
-from vl_engine.models.loader import VisionLanguageModel
 from vl_engine.planning.limits import GIB, DeviceMemory, decide_limits
 from vl_engine.planning.working_memory import working_bytes
 from vl_engine.protocol.prefix import PAGE_SIZE, pages_for

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
-from vl_engine.models.adapters.store import with_adapter_defaults
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.lora.store import with_adapter_defaults
 from vl_engine.models.config import ModelConfig
 from vl_engine.planning.context import with_fitting_context
 from vl_engine.planning.floors import decode_seconds, first_token_seconds

@@ -7,9 +7,9 @@ import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.limits import GIB, DeviceMemory, decide_limits, valid_sizes
 from vl_engine.planning.memory import plan_memory, rank_of
 from vl_engine.protocol.prefix import PAGE_SIZE, pages_for

@@ -2,8 +2,8 @@
 
 import torch
 
-from vl_engine.models.adapters.vision import vision_slot_bytes
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes
+from vl_engine.lora.vision import vision_slot_bytes
 from vl_engine.planning.buckets import CHUNKS_IN_A_GRAPH, decode_buckets, mixed_buckets, vision_buckets
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import logprob_bytes, sampler_bytes, scored_rows

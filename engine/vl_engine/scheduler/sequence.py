@@ -7,9 +7,9 @@ import numpy as np
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.prefix import PAGE_SIZE, page_hash
 from vl_engine.protocol.request import SchedulingClass, Span
-from vl_engine.sampling.constraint import Constraint
 from vl_engine.sampling_params import SamplingParams
 from vl_engine.scheduler.embeddings import EmbeddingEntry
+from vl_engine.structured.constraint import Constraint
 
 
 @dataclass(eq=False, slots=True)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.layers.device import unless_out_of_memory
-from vl_engine.models.adapters.snapshot import AdapterSnapshot
-from vl_engine.models.adapters.vision import VisionChanges
+from vl_engine.lora.snapshot import AdapterSnapshot
+from vl_engine.lora.vision import VisionChanges
 from vl_engine.models.interfaces import VisionEncoder
-from vl_engine.models.loader import VisionLanguageModel
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.protocol.adapter import Adapter
 from vl_kernels import LoraRows, LoraStack

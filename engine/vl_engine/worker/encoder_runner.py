@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel, vision_dtype
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.layers.forward_batch import VisionBatch
 from vl_engine.models.interfaces import VisionEncoder
-from vl_engine.models.loader import VisionLanguageModel, vision_dtype
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.protocol.step import EncoderItem, rank_tokens
 from vl_engine.worker.collective_buffer import CollectiveBuffer

@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel, vision_dtype
 from vl_engine.layers.forward_batch import VisionBatch
-from vl_engine.models.loader import VisionLanguageModel, vision_dtype
 from vl_engine.planning.buckets import CHUNKS_IN_A_GRAPH, decode_buckets, mixed_buckets, vision_buckets
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.worker.input_layout import StepShape, blank, flat_size

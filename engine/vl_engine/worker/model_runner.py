@@ -7,19 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.layers.forward_batch import ForwardBatch, MediaFeatures
 from vl_engine.layers.kv_cache import KVCache
-from vl_engine.models.loader import VisionLanguageModel
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import LOGPROB_CHUNK_ROWS, scored_rows
 from vl_engine.protocol.prefix import pages_for
 from vl_engine.protocol.step import ScoredTokens, StepInputs
-from vl_engine.sampling.logprobs import token_logprobs
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.graphs import Capture, DecoderGraphs
 from vl_engine.worker.input_layout import StepShape, lay_out, split
+from vl_engine.worker.sampling.logprobs import token_logprobs
 from vl_kernels import LoraRows, PagedBatch
 
 

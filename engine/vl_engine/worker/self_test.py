@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes, vision_dtype
 from vl_engine.errors import StartupError
 from vl_engine.layers.device import unless_out_of_memory
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, vision_dtype
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.startup import CandidateCrashed
 from vl_engine.protocol.step import MediaPlacement, StepInputs

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.layers.device import unless_out_of_memory
-from vl_engine.models.loader import VisionLanguageModel
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.working_memory import collective_buffer_bytes
 from vl_engine.worker.adapter_runner import AdapterRunner

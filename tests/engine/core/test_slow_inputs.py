@@ -10,8 +10,8 @@ from testbed.harness import Harness, greedy, user
 from testbed.standins import picture
 from vl_engine.protocol.messages import Abort
 from vl_engine.protocol.request import Prompt, Span
-from vl_engine.sampling import grammar
-from vl_engine.sampling.grammar import LarkGrammar
+from vl_engine.structured import grammar
+from vl_engine.structured.grammar import LarkGrammar
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from testbed.harness import Harness, greedy, user
 from testbed.standins import picture
 from tests.engine.core.test_slow_inputs import step_until
 from tests.engine.inputs.shorthand import opened
-from tests.engine.sampling.test_grammar import allowed, compiler
+from tests.engine.structured.test_grammar import allowed, compiler
 from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.core import mask_scheduler
 from vl_engine.protocol.messages import Abort
-from vl_engine.sampling import grammar
-from vl_engine.sampling.grammar import LarkGrammar, Matcher
+from vl_engine.structured import grammar
+from vl_engine.structured.grammar import LarkGrammar, Matcher
 
 AMBIGUOUS = "start: x\nx: x x x | x x | C\nC: /[a-z ]/"
 HELLO = [user("Hello")]

@@ -10,8 +10,8 @@ from testbed import plants
 from testbed.harness import Harness, greedy, user
 from testbed.standins import picture
 from vl_engine import LLM, StartupError
+from vl_engine.client import supervisor
 from vl_engine.config.settings import EngineSettings
-from vl_engine.core import supervisor
 from vl_engine.core.warmup import warm_up
 from vl_engine.worker.devices import claim_device
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.engine.core.test_several_tokens import CONVERSATIONS, guessing, harness_of, run
 from vl_engine import SamplingParams, StructuredOutputsParams
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.checkpoints.tokenizer import Tokenizer
 
 PATTERN = "(the [a-c]{1,3} harbour, ){2}"
 PARAMS = SamplingParams(seed=2, max_tokens=60, structured_outputs=StructuredOutputsParams(regex=PATTERN))

@@ -5,8 +5,8 @@ from PIL import Image
 
 from demo.evaluate import is_right
 from vl_engine import LLM, SamplingParams
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import KINDS, SIZES, example
-from vl_engine.models.checkpoint import DEMO_FOLDER
 
 TYPINGS = (str, str.lower, str.upper, str.title, lambda question: question[:-1].lower())
 

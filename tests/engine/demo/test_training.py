@@ -4,7 +4,7 @@ import torch
 
 from demo import network, sight, train
 from testbed.standins import Oracle
-from vl_engine.models.checkpoint import DEMO_FOLDER
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 
 
 def test_the_training_script_writes_the_model_that_it_trained_in_the_shipped_format(tmp_path):

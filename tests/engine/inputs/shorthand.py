@@ -9,12 +9,12 @@ import pytest
 
 from testbed import standins
 from vl_engine import RequestError
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.frontend.output_processor import OutputProcessor
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.tools import read_tools
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.outputs import ToolCall
 from vl_engine.protocol.request import Update
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from tests.engine.inputs.shorthand import builder, default_builder, refused
-from tests.engine.sampling.test_grammar import compiler
+from tests.engine.structured.test_grammar import compiler
 from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs import isolation

@@ -11,13 +11,13 @@ from safetensors.torch import load_file, save_file
 
 from testbed.harness import Harness, greedy, user
 from testbed.standins import picture
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import dequantized_tensors
 from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.quantization import schemes
 from vl_engine.layers.quantization.layouts import StoredLayout
 from vl_engine.models import registry
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.decoder import DenseDecoder
-from vl_engine.models.loader import dequantized_tensors
 from vl_engine.models.qwen2_vl.family import Qwen25VL
 from vl_engine.models.qwen2_vl.vision import Qwen2VisionEncoder
 from vl_engine.planning.limits import DeviceMemory

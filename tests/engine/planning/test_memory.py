@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from vl_engine import LLM, RequestError, StartupError
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.planning.context import with_fitting_context
 from vl_engine.planning.floors import decode_seconds, first_token_seconds
 from vl_engine.planning.gpus import GPUS, Gpu

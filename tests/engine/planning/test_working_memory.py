@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 
 from testbed.harness import Harness
 from tests.engine.worker.fake_cuda import FakeCopier, without_a_driver
+from vl_engine.checkpoints.loader import load_model
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
-from vl_engine.models.loader import load_model
 from vl_engine.models.registry import family_of, parse_config
 from vl_engine.planning.working_memory import scoring_bytes
 from vl_engine.protocol.step import ScoredTokens

@@ -15,8 +15,8 @@ from testbed.standins import Oracle, picture
 from testbed.standins.quantized import RECIPES, as_the_tool_dequantizes, matrices, with_modules
 from tests.engine.worker.two_ranks import two_ranks_in_turn
 from vl_engine import StartupError
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.checkpoint import Checkpoint
 from vl_kernels import QuantizedMatrix
 from vl_kernels.cpu import linear
 

@@ -12,11 +12,11 @@ from benchmarks.gpu_check.sizes import SIZES
 from tests.engine.planning.test_working_memory import LiveBytes
 from tests.engine.worker.fake_cuda import FakeCopier, without_a_driver
 from vl_engine import StartupError
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes, load_model
 from vl_engine.config.settings import EngineSettings
 from vl_engine.core.rates import RateEstimator
 from vl_engine.layers.parallel import TensorParallelRank
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, load_model
 from vl_engine.planning.floors import decode_seconds
 from vl_engine.planning.gpus import GPUS, Gpu
 from vl_engine.planning.limits import DeviceMemory, decide_limits

@@ -10,7 +10,7 @@ from testbed.graph_recorder import record
 from testbed.harness import Harness, assert_matches, greedy, logprob_gap, user
 from testbed.standins import Oracle, picture
 from testbed.standins.adapters import DECODER, adapted
-from vl_engine.models.adapters.store import AdapterStore
+from vl_engine.lora.store import AdapterStore
 from vl_engine.worker import graphs, self_test
 from vl_engine.worker.input_layout import split
 from vl_engine.worker.startup_channel import StartupChannel

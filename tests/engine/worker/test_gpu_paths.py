@@ -16,7 +16,7 @@ from tests.engine.worker.fake_cuda import FakeCopier, without_a_driver
 from vl_engine import LLM, SamplingParams, StructuredOutputsParams
 from vl_engine.core import outputs
 from vl_engine.core.pixel_loader import PixelLoader
-from vl_engine.sampling.sampler import SamplerOutput
+from vl_engine.worker.sampling.sampler import SamplerOutput
 
 CONVERSATIONS = [[user(picture(1, 140, 84), "What is this?")], [user("Hello")], [user("Tell me about the harbour.")]]
 

@@ -9,9 +9,9 @@ import pytest
 
 from testbed.adapter_files import random_adapter
 from testbed.stores import files_in
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineError, RequestError, StartupError
-from vl_engine.models.checkpoint import DEMO_FOLDER
 from vl_serve.adapters import catalog as catalog_module
 from vl_serve.adapters import copies as copies_module
 from vl_serve.adapters.catalog import AdapterCatalog, CatalogSettings

@@ -15,11 +15,11 @@ from testbed.adapter_files import RENAMINGS, random_adapter, renaming_adapter, w
 from testbed.clusters import wait_until
 from testbed.deployed import paused
 from tests.serve.servers import CHAT, HELLO, Api, joined, serving, start_engine
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
-from vl_engine.models.checkpoint import DEMO_FOLDER
-from vl_serve.api.keys import ADMIN_KEY_VARIABLE, KEY_VARIABLES, ApiKeys
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
+from vl_serve.http.keys import ADMIN_KEY_VARIABLE, KEY_VARIABLES, ApiKeys
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 LISTED = {"spanish": str(spanish_answers.FOLDER)}

@@ -11,7 +11,7 @@ from tests.serve.servers import RESPONSES, serving
 from vl_engine.inputs.media.budget import reporting_reads
 from vl_engine.inputs.prompts.conversation import AutoTruncation
 from vl_engine.protocol.request import Update
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
 
 CONTEXT = 1024
 TASK, GO_ON = {"role": "user", "content": "The task."}, {"role": "user", "content": "Go on."}

@@ -7,7 +7,7 @@ from tests.engine.inputs.media import pdfs
 from tests.engine.inputs.shorthand import as_url, user
 from tests.serve.servers import CHAT, serving
 from vl_engine.demo.drawings import PAGE_QUESTION, example, pdf_pages, write_pdf
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
 
 PAGES = [*pdf_pages(3), example(2, "locate", (320, 240))]
 

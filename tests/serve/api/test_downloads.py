@@ -10,9 +10,9 @@ from tests.engine.inputs.media.conftest import site  # noqa: F401
 from tests.engine.inputs.media.files import quadrants, saved
 from tests.engine.inputs.shorthand import image_part, user
 from tests.serve.servers import CHAT, serving
-from vl_serve.routing.admission import AdmissionController
-from vl_serve.routing.backend import LocalBackend
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.admission import AdmissionController
+from vl_serve.fleet.backend import LocalBackend
+from vl_serve.fleet.settings import FleetSettings
 
 MIB = 2**20
 PICTURE = saved(quadrants()).ljust(3 * MIB, b"\0")

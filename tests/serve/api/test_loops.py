@@ -8,8 +8,8 @@ import pytest
 from tests.serve.api.test_responses import events, whole
 from tests.serve.servers import COMPLETIONS, HELLO, serving
 from vl_engine.demo.drawings import example
-from vl_serve.routing.backend import LocalBackend
-from vl_serve.routing.failover import StreamProgress
+from vl_serve.fleet.backend import LocalBackend
+from vl_serve.fleet.failover import StreamProgress
 
 RULE = {"max_pattern_size": 8, "min_count": 5}
 BEGINNING, PATTERN = "Total: ", "red, "

@@ -11,11 +11,11 @@ import pytest
 from tests.serve.api.test_loops import FailingOver
 from tests.serve.api.test_responses import BOX, CALL, INPUT, TOOL, Shape, events, kinds, whole
 from tests.serve.servers import COMPLETIONS, HELLO, RESPONSES, joined, serving
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
+from vl_engine.client.detokenizer import Detokenizer
 from vl_engine.demo.drawings import example
-from vl_engine.frontend.detokenizer import Detokenizer
-from vl_engine.models.checkpoint import DEMO_FOLDER
 from vl_engine.protocol.request import Update
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
 
 _TURN = "{{- '<|im_start|>' ~ turn['role'] ~ '\\n' -}}"
 TEMPLATE = (

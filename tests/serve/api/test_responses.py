@@ -13,8 +13,8 @@ from tests.serve.api.test_streams import Failing
 from tests.serve.servers import RESPONSES, serving, validate
 from vl_engine.demo.drawings import example
 from vl_engine.protocol.request import Update
-from vl_serve.api.responses_api import shapes
-from vl_serve.routing.backend import LocalBackend, UnavailableError
+from vl_serve.api.responses import shapes
+from vl_serve.fleet.backend import LocalBackend, UnavailableError
 
 EXAMPLE = example(1, "colour")
 [IMAGE, QUESTION] = EXAMPLE.messages()[0]["content"]

@@ -9,11 +9,11 @@ import pytest
 from testbed.clusters import wait_until
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, joined, post_scope, serving
 from vl_engine.errors import EngineDeadError, EngineError
-from vl_serve.api.generation import proxy_pause_s
-from vl_serve.api.http import http_app
-from vl_serve.api.keys import ApiKeys
 from vl_serve.api.service import Service
-from vl_serve.routing.backend import LocalBackend, OverloadedError, UnavailableError
+from vl_serve.fleet.backend import LocalBackend, OverloadedError, UnavailableError
+from vl_serve.http.app import http_app
+from vl_serve.http.generation import proxy_pause_s
+from vl_serve.http.keys import ApiKeys
 from vl_serve.settings import Settings
 
 

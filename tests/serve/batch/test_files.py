@@ -61,7 +61,7 @@ def batch(engine, tmp_path, monkeypatch, capsys):
         return capsys.readouterr().err
 
     batch.requests, generate = [], engine.generate
-    monkeypatch.setattr("vl_engine.frontend.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
+    monkeypatch.setattr("vl_engine.client.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
     monkeypatch.setattr(engine, "generate", lambda request: batch.requests.append(request) or generate(request))
     monkeypatch.chdir(tmp_path)
     return batch
@@ -242,7 +242,7 @@ def test_a_job_answers_with_its_adapter_and_sees_it_change(batch, engine):
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_the_model_loads(batch, monkeypatch, flags, cause):
-    monkeypatch.delattr("vl_engine.frontend.engine.EngineClient")
+    monkeypatch.delattr("vl_engine.client.engine.EngineClient")
     write("in/a.png", PAGES[:1])
     Path("bad.json").write_text('{"type": "text"}')
     assert cause in batch(*flags, status=1)

@@ -12,17 +12,17 @@ from benchmarks.service import VL_SERVE, started
 from testbed.standins import picture
 from tests.engine.inputs.media.files import saved
 from tests.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.config.settings import EngineSettings
 from vl_engine.demo.drawings import example
 from vl_engine.errors import EngineDeadError, StartupError
-from vl_engine.models.checkpoint import DEMO_FOLDER
 from vl_serve.api.service import Service
 from vl_serve.batch.files import read_lines
 from vl_serve.batch.job import run_job
 from vl_serve.batch.provenance import Provenance
 from vl_serve.batch.results import ResultFile
 from vl_serve.cli import main
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
 from vl_serve.settings import ServiceSettings, Settings
 
 
@@ -153,7 +153,7 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_line(tmp_path):
 @pytest.fixture
 def batch(engine, tmp_path, monkeypatch, capsys):
     """The command, in `tmp_path` and on the shared engine. It returns what the user reads."""
-    monkeypatch.setattr("vl_engine.frontend.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
+    monkeypatch.setattr("vl_engine.client.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
     monkeypatch.chdir(tmp_path)
 
     def batch(*flags, model="demo", status=0):

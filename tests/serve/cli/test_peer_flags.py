@@ -13,7 +13,7 @@ from vl_engine.config.peer_flags import RULES
 from vl_engine.config.settings import EngineSettings
 from vl_engine.engine_args import engine_settings
 from vl_serve.cli import flags, main, parse
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.settings import FleetSettings
 from vl_serve.settings import LaunchSettings, ServiceSettings, Settings
 
 GROUPS = (EngineSettings, ServiceSettings, FleetSettings, LaunchSettings)

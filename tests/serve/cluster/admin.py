@@ -3,7 +3,7 @@
 import httpx
 
 from testbed.adapter_files import random_adapter
-from vl_serve.api.keys import ADMIN_KEY_VARIABLE
+from vl_serve.http.keys import ADMIN_KEY_VARIABLE
 
 ENVIRONMENT = {ADMIN_KEY_VARIABLE: "admin"}
 

@@ -17,8 +17,8 @@ from testbed.clusters import serve_details, wait_until
 from testbed.deployed import NAME, paused
 from tests.serve.cluster import admin
 from tests.serve.servers import Api, joined
+from vl_serve.fleet.replica.messages import ReplicaReport
 from vl_serve.ray_internals import LocalNode
-from vl_serve.replicas.messages import ReplicaReport
 
 ONLY_HERE = {"replaceable": 1}  # a resource that keeps the engines on this module's nodes
 ON_THE_HEAD = {"node:__internal_head__": 0.001}

@@ -29,9 +29,9 @@ from tests.serve.cluster.streams import answers
 from tests.serve.telemetry.collector import attributes, collector
 from vl_engine.protocol.request import Choice, Grid, Media, Prompt, Request, Span
 from vl_engine.sampling_params import NEUTRAL, SamplingParams
-from vl_serve.routing.backend import UnavailableError
-from vl_serve.routing.serve_backend import ServeBackend
-from vl_serve.routing.settings import FleetSettings
+from vl_serve.fleet.backend import UnavailableError
+from vl_serve.fleet.serve_backend import ServeBackend
+from vl_serve.fleet.settings import FleetSettings
 
 MONITORING = Path(__file__).parents[3] / "deployments" / "monitoring"
 PATTERN = r"([a-z]{3}[0-9]{2},){70}"

@@ -22,8 +22,8 @@ from benchmarks.service import VL_SERVE, launched, started
 from testbed.clusters import wait_until
 from tests.serve.certificates import Authority
 from tests.serve.servers import Api
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import KINDS, SIZES, example
-from vl_engine.models.checkpoint import DEMO_FOLDER
 
 ROOT = Path(__file__).parents[3]
 TESTED_EXAMPLE = re.compile(r"^<!-- tested -->\n```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)

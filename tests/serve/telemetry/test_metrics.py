@@ -11,9 +11,9 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from vl_engine.protocol.stats import EngineInfo, EngineStats, Rates
-from vl_serve.replicas.cost import ReplicaLoad
-from vl_serve.replicas.messages import ReplicaReport
-from vl_serve.routing.backend import LocalBackend
+from vl_serve.fleet.backend import LocalBackend
+from vl_serve.fleet.replica.cost import ReplicaLoad
+from vl_serve.fleet.replica.messages import ReplicaReport
 from vl_serve.telemetry.metrics import exposition
 
 ALERTS = Path(__file__).parents[3] / "deployments" / "monitoring" / "alerts.yaml"

@@ -7,8 +7,8 @@ from tests.serve.telemetry.test_metrics import STATS, info
 from vl_engine.protocol.request import Choice, Prompt, Report, Request, Timings, Update
 from vl_engine.protocol.stats import Counters, EngineStats
 from vl_engine.sampling_params import SamplingParams
-from vl_serve.replicas.cost import ReplicaLoad
-from vl_serve.replicas.messages import ReplicaReport
+from vl_serve.fleet.replica.cost import ReplicaLoad
+from vl_serve.fleet.replica.messages import ReplicaReport
 from vl_serve.telemetry.metrics import exposition
 from vl_serve.telemetry.requests import Telemetry
 

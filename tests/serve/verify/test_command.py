@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from testbed.standins import Oracle, data_url, picture, tiny
 from testbed.standins.adapters import adapted
 from testbed.standins.quantized import quantized
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.demo.drawings import example, write_pdf
 from vl_engine.inputs.media import image
 from vl_engine.inputs.prompts.template import ChatTemplate
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.qwen import vision
 from vl_engine.models.qwen2_vl.family import Qwen2VL
 from vl_engine.models.qwen3_vl.vision import Qwen3VisionEncoder

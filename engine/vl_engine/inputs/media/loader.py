@@ -16,6 +16,7 @@ from typing import Any, Literal, Self, TypeVar
 
 from PIL.TiffImagePlugin import TiffImageFile
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.input_settings import MEDIA_PER_PROMPT, InputSettings
 from vl_engine.errors import PromptTooLargeError, RequestError, StartupError
 from vl_engine.inputs.media import sources, tiff
@@ -43,7 +44,6 @@ from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.inputs.media.stored import StoredFile
 from vl_engine.inputs.media.timeline import VideoSampling
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.protocol.request import Media, PixelSource, Resize
 
 T = TypeVar("T")

@@ -12,6 +12,8 @@ from itertools import takewhile
 from numbers import Integral
 from typing import Any
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
@@ -23,9 +25,7 @@ from vl_engine.inputs.prompts.raw import RawPrompt, read_media_data, repeat_for_
 from vl_engine.inputs.prompts.template import ChatTemplate
 from vl_engine.inputs.prompts.tools import read_tools, tool_constraint
 from vl_engine.inputs.prompts.truncation import Truncation
-from vl_engine.models.checkpoint import Checkpoint
 from vl_engine.models.family import placeholder_mismatch
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 from vl_engine.protocol.request import Choice, Media, Prompt, Request

@@ -11,13 +11,13 @@ import jinja2.meta
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.processor_files import given_template
+from vl_engine.checkpoints.tokenizer import Tokenizer, unshield
 from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.tools import inline_tools
 from vl_engine.inputs.prompts.unread import refuse_unread
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.processor_files import given_template
-from vl_engine.models.tokenizer import Tokenizer, unshield
 
 _END = "\udffe"  # marks where the final message's text ends; no accepted input holds a lone surrogate
 _SYSTEM = "\udffd"  # marks a system message that passes through the template as a user's

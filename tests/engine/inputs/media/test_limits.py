@@ -17,10 +17,10 @@ CAPPED = """
 import asyncio, json, pickle, resource, sys
 import pillow_heif
 from vl_engine import RequestError
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.checkpoints.tokenizer import Tokenizer
 
 def status(name):
     return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(name))

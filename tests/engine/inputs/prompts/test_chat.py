@@ -231,10 +231,10 @@ def test_building_a_prompt_imports_nothing_heavy(tiny_checkpoint):
     script = f"""
 import asyncio, sys
 import vl_engine.llm
-from vl_engine.models.checkpoint import Checkpoint
+from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.config.settings import EngineSettings
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.checkpoints.tokenizer import Tokenizer
 checkpoint = Checkpoint({str(tiny_checkpoint)!r})
 builder = PromptBuilder(EngineSettings(model="tiny"), checkpoint, Tokenizer(checkpoint))
 asyncio.run(builder.chat({user(IMAGE)!r}))

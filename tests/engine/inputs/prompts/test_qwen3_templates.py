@@ -8,7 +8,7 @@ import pytest
 from tests.engine.inputs.media.files import png
 from tests.engine.inputs.shorthand import builder, chat, default_builder, image_part, refused, user, video_part
 from tests.engine.published_vocabulary import INSTRUCT, THINKING, qwen3_vocabulary
-from vl_engine.frontend.reasoning import opens_reasoning
+from vl_engine.client.reasoning import opens_reasoning
 from vl_engine.inputs.prompts.template import ChatTemplate
 
 IMAGE, TEXT = image_part(png(56, 56)), {"type": "text", "text": "What is <think> here?"}

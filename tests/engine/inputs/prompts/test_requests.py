@@ -7,7 +7,7 @@ import torch
 from testbed.standins import picture
 from tests.engine.inputs.shorthand import builder, chat, default_builder, opened, processor, refused, user
 from vl_engine import SamplingParams
-from vl_engine.models.tokenizer import Tokenizer
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.protocol.request import Prompt
 
 IMAGE, VIDEO = (f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))

@@ -13,14 +13,14 @@ from testbed.harness import user
 from testbed.standins import data_url, picture
 from tests.engine.models.idefics3.conversations import folder, oracle
 from vl_engine import LLM, SamplingParams
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.truncation import Truncation
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.tokenizer import Tokenizer
 from vl_engine.planning.plan import report
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_serve.cli import main

@@ -26,7 +26,7 @@ from tests.engine.models.idefics3.conversations import (
 )
 from tests.engine.worker.two_ranks import two_ranks
 from vl_engine.core.warmup import measure_rates, warm_up
-from vl_engine.models.adapters.store import AdapterStore
+from vl_engine.lora.store import AdapterStore
 from vl_engine.protocol.prefix import page_hashes
 from vl_engine.worker import self_test
 

@@ -7,8 +7,8 @@ from benchmarks.page_quality import drawn_page
 from testbed.drafts import ScriptedDrafts
 from testbed.harness import Harness, assert_matches, greedy, user
 from testbed.standins import GRANITE_DOCLING, SMOLVLM, Oracle, downloaded
+from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.frontend.regions import find_regions
-from vl_engine.models.tokenizer import Tokenizer
 from vl_serve.demo import PHOTO
 
 STEPS = 24

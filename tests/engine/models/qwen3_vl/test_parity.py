@@ -29,7 +29,7 @@ from tests.engine.models.qwen3_vl.conversations import (
 )
 from tests.engine.worker.two_ranks import two_ranks
 from vl_engine.frontend.regions import find_regions
-from vl_engine.models.adapters.store import AdapterStore
+from vl_engine.lora.store import AdapterStore
 from vl_engine.models.config import ModelConfig
 from vl_engine.models.qwen3_vl.config import Qwen3VLConfig
 from vl_engine.protocol.prefix import page_hashes

@@ -20,12 +20,12 @@ from testbed.standins import picture, tiny_qwen3
 from testbed.standins.oracle import frame_metadata
 from tests.engine.inputs.shorthand import builder, chat, opened, processor, user
 from vl_engine import StartupError
+from vl_engine.checkpoints.checkpoint import Checkpoint
+from vl_engine.checkpoints.loader import VisionLanguageModel, kernel_shapes, load_model
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
-from vl_engine.models.checkpoint import Checkpoint
-from vl_engine.models.loader import VisionLanguageModel, kernel_shapes, load_model
 from vl_engine.models.registry import parse_config
 from vl_engine.planning.floors import encoder_flops
 from vl_engine.planning.gpus import GPUS

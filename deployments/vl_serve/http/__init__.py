@@ -1,0 +1,1 @@
+"""The HTTP server: routes, keys, bodies, streaming and TLS. Start reading at `routes.py`."""

@@ -1,0 +1,56 @@
+"""A checkpoint on the Hugging Face hub."""
+
+import errno
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from vl_engine.checkpoints.remote.retry import Backoff, is_transient_status
+from vl_engine.errors import StartupError
+
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
+
+def is_offline() -> bool:
+    """Whether HF_HUB_OFFLINE confines the hub's client to its cache."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+class HubFiles:
+    """The first `fetch` resolves the revision to a commit, and later ones keep to that."""
+
+    def __init__(self, hub_id: str, revision: str | None, cache: str | None, retry_s: float) -> None:
+        self._hub_id, self._revision, self._cache, self._retry_s = hub_id, revision, cache, retry_s
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """Downloads the matching files that the cache lacks, and returns their folder."""
+        from huggingface_hub import snapshot_download
+
+        backoff = Backoff(self._hub_id, self._retry_s)
+        while True:
+            try:
+                folder = Path(
+                    snapshot_download(
+                        self._hub_id, revision=self._revision, cache_dir=self._cache, allow_patterns=list(patterns)
+                    )
+                )
+            except Exception as error:  # its HTTP client and its native downloader each raise classes of their own
+                if not _is_transient(error) or (pause_s := backoff.next_pause_s(error)) is None:
+                    raise StartupError(
+                        f"{self._hub_id} is not a folder, and the model hub did not supply it: {error}"
+                    ) from None
+                time.sleep(pause_s)
+            else:
+                self._revision = folder.name
+                return folder
+
+
+def _is_transient(error: BaseException) -> bool:
+    """The hub's client wraps what went wrong in an error about its cache, so the causes are examined too."""
+    if (response := getattr(error, "response", None)) is not None:
+        return is_transient_status(response.status_code)
+    if is_offline() or isinstance(error, ValueError | TypeError) or getattr(error, "errno", None) in _DISK_ERRORS:
+        return False
+    return _is_transient(error.__cause__) if error.__cause__ else True

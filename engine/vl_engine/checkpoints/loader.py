@@ -54,7 +54,7 @@ def kernel_shapes(model: VisionLanguageModel) -> ModelShapes:
     """The sizes at which this rank calls the kernels on a GPU."""
     config, vision, tp = model.config, model.config.vision, model.tp
     group = config.quantization.input_multiple if config.quantization else 1
-    linears = linear_layers(model.decoder.layers[0])
+    linears = linear_layers(model.decoder)
     formats = {found for each in linears for part in each.projections for found in each.method.packed_formats(part)}
     return ModelShapes(
         heads=len(tp.share(config.heads)),

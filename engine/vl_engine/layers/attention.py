@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vl_engine.layers.forward_batch import ForwardBatch
+from vl_engine.layers.kv_cache import KVSpec
 from vl_engine.layers.module import LoadContext, Module
 from vl_engine.layers.norm import HeadNorms
 from vl_engine.layers.rotary import CosSin
@@ -38,8 +39,8 @@ def key_ranges(keys: Tensor, rope: CosSin) -> Tensor:
 class PagedAttention(Module):
     key_ranges: Tensor  # only for an 8-bit cache
 
-    def __init__(self, layer: int, is_last: bool, norms: HeadNorms | None = None) -> None:
-        self._layer, self.is_last, self.norms = layer, is_last, norms
+    def __init__(self, cache_spec: KVSpec, is_last: bool, norms: HeadNorms | None = None) -> None:
+        self.cache_spec, self.is_last, self.norms = cache_spec, is_last, norms
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
@@ -56,7 +57,7 @@ class PagedAttention(Module):
 
         The last layer returns only the rows of `batch.logits_indices`: from there on, the others influence nothing.
         """
-        keys, values = batch.kv_cache[self._layer]
+        keys, values = batch.kv_cache[self]
         if isinstance(keys, Int8Pages) and isinstance(values, Int8Pages):
             queries = self._kernels.rope_and_quantize(
                 qkv, *rope, batch.kv_slots, keys, values, self.key_ranges, self._norm

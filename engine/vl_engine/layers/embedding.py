@@ -22,6 +22,9 @@ class VocabParallelEmbedding(Module):
     def tensors(self) -> TensorSpecs:
         return {self.name: self.spec}
 
+    def all_reduce_widths(self) -> list[int]:
+        return [self.spec.shape[1]]
+
     def load(self, context: LoadContext) -> None:
         self.weight, self._group = pad_to_multiple(context.read(self.name), 0, self.shard_size), context.group
 

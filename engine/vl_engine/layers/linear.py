@@ -125,6 +125,9 @@ class RowParallelLinear(LinearBase):
     def __call__(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
         return self._group.all_reduce(self._multiply(x, adapters))
 
+    def all_reduce_widths(self) -> list[int]:
+        return [self.projections[0].outputs]
+
     def _read_bias(self, context: LoadContext, multiple: int) -> Tensor | None:
         """Rank 0 alone adds it, so that the sum has it once."""
         bias = super()._read_bias(context, 1)

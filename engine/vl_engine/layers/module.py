@@ -6,7 +6,7 @@ it those tensors. Checking a checkpoint's names, planning memory and making dumm
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ from vl_engine.layers.tensors import TensorSpec, TensorSpecs, WeightSource
 
 if TYPE_CHECKING:
     from vl_kernels import Kernels
+
+Spec = TypeVar("Spec")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,9 @@ class LoadContext:
 
 
 class Module:
-    """Its children are the attributes that are modules, or lists of modules."""
+    """Its children are the attributes that are modules, or lists of modules, in the order in which it calls them."""
+
+    cache_spec: object = None  # what the layer keeps of a sequence between steps, such as a `KVSpec`
 
     def tensors(self) -> TensorSpecs:
         """Those that the checkpoint must have."""
@@ -57,6 +61,14 @@ class Module:
         """This rank's weights, once they are loaded. Only a module without children has tensors of its own."""
         parts: list[Module | TensorSpec] = [*self.children()] or [*self.tensors().values()]
         return sum(part.nbytes(dtype) for part in parts)
+
+    def cache_specs(self, kind: type[Spec]) -> dict["Module", Spec]:
+        """The layers that declare this kind of cache."""
+        return {layer: layer.cache_spec for layer in self.modules() if isinstance(layer.cache_spec, kind)}
+
+    def all_reduce_widths(self) -> list[int]:
+        """For each all-reduce of a call, in order, the values in a row. Only a layer that launches one overrides it."""
+        return [width for child in self.children() for width in child.all_reduce_widths()]
 
     def load(self, context: LoadContext) -> None:
         for child in self.children():

@@ -6,7 +6,7 @@ from torch import Tensor
 from vl_engine.layers.attention import PagedAttention, probes
 from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from vl_engine.layers.forward_batch import ForwardBatch
-from vl_engine.layers.kv_cache import KVCacheSpec
+from vl_engine.layers.kv_cache import KVSpec
 from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, linear_layers
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
@@ -24,7 +24,8 @@ class SelfAttention(Module):
         outputs = {f"{name}.q_proj": (q_size, (q_shard,)), f"{name}.k_proj": kv, f"{name}.v_proj": kv}
         self.qkv_proj = ColumnParallelLinear(context, config.width, outputs, bias=config.qkv_bias)
         norms = HeadNorms(name, head_dim, config.norm_eps) if config.qk_norm else None
-        self.attention = PagedAttention(index, index == config.layers - 1, norms)
+        cache_spec = KVSpec(len(context.tp.share(config.kv_heads)), head_dim, config.int8_kv_cache)
+        self.attention = PagedAttention(cache_spec, index == config.layers - 1, norms)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.width, q_shard, bias=False)
 
     def __call__(self, x: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:
@@ -64,8 +65,6 @@ class DenseDecoder(Decoder):
         self.lm_head = ParallelLMHead(context, "lm_head", self.embed_tokens, config.tied_embeddings)
         self.layers = [DecoderLayer(context, index, config) for index in range(config.layers)]
         self.norm = RMSNorm("model.norm", config.width, config.norm_eps)
-        kv_heads = len(context.tp.share(config.kv_heads))
-        self.kv_cache_spec = KVCacheSpec(config.layers, kv_heads, config.head_dim, config.int8_kv_cache)
         self._config, self._width = config, config.width
 
     def load(self, context: LoadContext) -> None:
@@ -91,9 +90,6 @@ class DenseDecoder(Decoder):
         return x
 
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        workspace = max(each.workspace_bytes(tokens, dtype) for each in linear_layers(self.layers[0]))
-        return tokens * (self.layers[0].mlp.peak_values + 8 * self._width) * dtype.itemsize + workspace
-
-    def all_reduce_sizes(self, tokens: int, logits: int) -> list[int]:
-        """One for the embedding, and two for each layer."""
-        return [tokens * self._width] * (2 * len(self.layers) - 1) + [logits * self._width] * 2
+        workspace = max(each.workspace_bytes(tokens, dtype) for each in linear_layers(self))
+        values = max(layer.mlp.peak_values for layer in self.layers) + 8 * self._width
+        return tokens * values * dtype.itemsize + workspace

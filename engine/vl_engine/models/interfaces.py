@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from vl_engine.layers.embedding import ParallelLMHead
+from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from vl_engine.layers.forward_batch import ForwardBatch, VisionBatch
-from vl_engine.layers.kv_cache import KVCacheSpec
+from vl_engine.layers.kv_cache import KVSpec
 from vl_engine.layers.linear import LinearBase, linear_layers
 from vl_engine.layers.module import Module
 from vl_engine.models.config import PixelConfig
@@ -54,9 +55,9 @@ class VisionEncoder(Module, ABC):
 
 
 class Decoder(Module, ABC):
+    embed_tokens: VocabParallelEmbedding
     layers: Sequence[Module]
     lm_head: ParallelLMHead
-    kv_cache_spec: KVCacheSpec
 
     @abstractmethod
     def __call__(self, batch: ForwardBatch) -> Tensor:
@@ -66,9 +67,17 @@ class Decoder(Module, ABC):
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
         """An upper bound on the activations of a step."""
 
-    @abstractmethod
+    def kv_token_bytes(self, dtype: torch.dtype) -> int:
+        return sum(spec.token_bytes(dtype) for spec in self.cache_specs(KVSpec).values())
+
     def all_reduce_sizes(self, tokens: int, logits: int) -> list[int]:
         """The values in each all-reduce of a step, in order. A rank that runs out of memory must still join them."""
+        *earlier, last = self._all_reduce_widths
+        return [tokens * width for widths in earlier for width in widths] + [logits * width for width in last]
+
+    @cached_property
+    def _all_reduce_widths(self) -> list[list[int]]:
+        return [module.all_reduce_widths() for module in (self.embed_tokens, *self.layers)]
 
     def lora_layers(self) -> list[LinearBase | ParallelLMHead]:
         """Those in which each token may have an adapter of its own. The head is the last."""

@@ -66,7 +66,7 @@ def plan_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: Device
     config = as_served(checkpoint.config, settings)
     model, limits = unloaded_model(config, rank_of(settings)), decide_limits(checkpoint, settings, memory)
     dtype, ranks = getattr(torch, limits.dtype), settings.tensor_parallel_size
-    weights, kv_token = model.nbytes(dtype), model.decoder.kv_cache_spec.token_bytes(dtype)
+    weights, kv_token = model.nbytes(dtype), model.decoder.kv_token_bytes(dtype)
     working = working_bytes(model, limits, graphs=memory.on_gpu and not settings.enforce_eager)
     if not memory.on_gpu:  # The cache is touched only as it fills, so a generous one costs nothing at first.
         one_request = pages_for(limits.max_model_len) * PAGE_SIZE * kv_token

@@ -10,7 +10,7 @@ from torch import Tensor
 from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.layers.forward_batch import ForwardBatch, MediaFeatures
-from vl_engine.layers.kv_cache import KVCache
+from vl_engine.layers.kv_cache import KVCache, KVSpec
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import LOGPROB_CHUNK_ROWS, scored_rows
 from vl_engine.protocol.prefix import pages_for
@@ -48,7 +48,7 @@ class ModelRunner:
         self.graphs: DecoderGraphs | None = None
         self.adapter_graphs: DecoderGraphs | None = None  # so that a step with no adapter launches no LoRA kernel
         # Last of all, so that the allocator leaves no gaps around it.
-        self.kv_cache = KVCache(model.decoder.kv_cache_spec, pages, model.dtype, device)
+        self.kv_cache = KVCache(model.decoder.cache_specs(KVSpec), pages, model.dtype, device)
 
     def capture_graphs(self, capture: Capture) -> None:
         self.graphs = DecoderGraphs(self.run_decoder, self._model, self._limits, capture)

@@ -16,7 +16,7 @@ from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.loader import VisionLanguageModel, load_model
 from vl_engine.checkpoints.weights import RandomWeights, check_names
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.layers.kv_cache import KVCache
+from vl_engine.layers.kv_cache import KVCache, KVSpec
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
 from vl_engine.planning.limits import valid_sizes
 from vl_kernels import select_kernels
@@ -187,5 +187,6 @@ def test_the_real_configs_shard_at_every_valid_size(reference_files, size, sizes
                 assert [start for start, _ in runs] + [entry.shape[entry.dim]] == [0] + [stop for _, stop in runs]
         group = TensorParallelGroup(TensorParallelRank(ranks - 1, ranks, shard_vision))
         model = load_model(checkpoint, META, torch.bfloat16, KERNELS, group, dummy=True)
-        keys, _ = KVCache(model.decoder.kv_cache_spec, 1, torch.bfloat16, META.device)[-1]
+        cache = KVCache(model.decoder.cache_specs(KVSpec), 1, torch.bfloat16, META.device)
+        keys, _ = cache[model.decoder.layers[-1].self_attn.attention]
         assert keys.numel() == 16 * 128 * max(config.kv_heads // ranks, 1)

@@ -5,15 +5,45 @@ import dataclasses
 import secrets
 from collections.abc import Mapping
 from json.encoder import encode_basestring_ascii
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent, ToolCallDelta
 from vl_engine.outputs import Region
 from vl_serve.api import shapes
+from vl_serve.api.fields import (
+    Absent,
+    Empty,
+    Objects,
+    Off,
+    only,
+)
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
-from vl_serve.api.requests import ChatRequest, attribute_grammar_errors_to
+from vl_serve.api.requests import MESSAGES_HELP, ConversationRequest, Effort, attribute_grammar_errors_to
 from vl_serve.api.service import RequestContext, Service
+
+_EXAMPLE = [{"role": "user", "content": "Hello"}]
+
+
+class ChatRequest(ConversationRequest):
+    messages: Objects = Field(description=MESSAGES_HELP, examples=[_EXAMPLE])
+    logprobs: bool | None = None
+    reasoning_effort: Effort | None = None
+
+    echo: Off = None
+    modalities: Annotated[Any, *only(["text"])] = None
+    verbosity: Annotated[Any, *only("medium")] = None
+    functions: Empty = None
+    function_call: Annotated[Any, *only("none")] = None
+    audio: Absent = None
+    moderation: Absent = None
+    web_search_options: Absent = None
+    documents: Absent = None
+
+    def _effort(self) -> tuple[str, Effort | None]:
+        return ("reasoning_effort", self.reasoning_effort) if self.reasoning_effort else super()._effort()
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:

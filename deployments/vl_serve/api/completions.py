@@ -4,7 +4,9 @@ import asyncio
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
@@ -13,11 +15,30 @@ from vl_engine.frontend.generation import Generation
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.protocol.logprobs import Logprobs
 from vl_serve.api import shapes
+from vl_serve.api.fields import (
+    Integer,
+    Strings,
+    TokenIds,
+    only,
+)
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
-from vl_serve.api.requests import CompletionRequest, attribute_grammar_errors_to
+from vl_serve.api.requests import GenerationRequest, attribute_grammar_errors_to
 from vl_serve.api.service import RequestContext, Service
 
 _DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(examples=["Hello"])
+    logprobs: Integer | None = None
+    echo: bool | None = None
+    suffix: Annotated[Any, *only("")] = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each prompt, as text or as token ids."""
+        single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        return [self.prompt] if single else list(self.prompt)
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from vl_engine.credentials import without_credentials
 from vl_serve.adapters.listing import Catalog, UnknownAdapterError
 from vl_serve.api.errors import ApiError
-from vl_serve.api.requests import Ignored, Off, RequestFields
+from vl_serve.api.fields import Ignored, Off, RequestFields
 from vl_serve.api.service import Service
 from vl_serve.http.access_log import log_entry
 from vl_serve.http.connection import bytes_response

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from vl_serve.api import requests, shapes
+from vl_serve.api import shapes
+from vl_serve.api.fields import RequestFields
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class RouteSpec:
     summary: str
     endpoint: Callable[..., Any]  # as Starlette's Route takes it
     response: Any  # a type, or the media type of a response that is not JSON
-    request: type[requests.RequestFields] | None = None  # the type of the body, if there is one
+    request: type[RequestFields] | None = None  # the type of the body, if there is one
     chunk: Any = None  # the type of each event of a streamed response
     stream_description: str = "whose data is a {} or an ErrorResponse, and last of all [DONE]"
     public: bool = False  # it needs no API key

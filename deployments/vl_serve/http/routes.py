@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from vl_engine.inputs.media.preview import draw_preview
 from vl_serve.api import chat, completions, requests, shapes, unknown_fields
+from vl_serve.api.fields import ModelRequest
 from vl_serve.api.responses import endpoints as responses_api
 from vl_serve.api.responses import shapes as responses_shapes
 from vl_serve.api.responses.request import ResponsesRequest
@@ -23,7 +24,7 @@ from vl_serve.telemetry.metrics import CONTENT_TYPE as METRICS_TYPE
 
 
 def _json_route(
-    summary: str, method: Callable[[Service, Any], Awaitable[Any]], response: Any, kind: type[requests.ModelRequest]
+    summary: str, method: Callable[[Service, Any], Awaitable[Any]], response: Any, kind: type[ModelRequest]
 ) -> RouteSpec:
     """The route for a function that takes the service and a body's fields, and returns JSON."""
 
@@ -88,14 +89,14 @@ ROUTES = {
         "Answers a conversation",
         GenerationEndpoint("chat", "chatcmpl", chat.accept),
         shapes.ChatCompletion,
-        requests.ChatRequest,
+        chat.ChatRequest,
         chunk=shapes.ChatCompletionChunk,
     ),
     "/v1/completions": RouteSpec(
         "Continues raw prompts",
         GenerationEndpoint("text_completion", "cmpl", completions.accept),
         shapes.Completion,
-        requests.CompletionRequest,
+        completions.CompletionRequest,
         chunk=shapes.Completion,
     ),
     "/v1/responses": RouteSpec(

@@ -8,21 +8,19 @@ from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.conversation import AutoTruncation
 from vl_engine.inputs.prompts.unread import holds_content
 from vl_engine.sampling_params import StructuredOutputsParams
-from vl_serve.api.requests import (
+from vl_serve.api.answer_formats import JsonSchema, ResponseFormat
+from vl_serve.api.fields import (
     Absent,
-    ConversationRequest,
-    Effort,
     Empty,
     Ignored,
     Integer,
-    JsonSchema,
     Objects,
     Off,
     RequestFields,
-    ResponseFormat,
     Strings,
     only,
 )
+from vl_serve.api.requests import ConversationRequest, Effort
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "is not supported: this server stores nothing. Send the whole conversation in input"

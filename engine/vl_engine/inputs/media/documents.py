@@ -15,7 +15,7 @@ import numpy as np
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media import sources, tiff
+from vl_engine.inputs.media import jpeg_2000, sources, tiff
 from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.image import read_picture
 from vl_engine.inputs.media.options import Colour, MediaOptions, Size
@@ -40,7 +40,7 @@ def file_kind(head: bytes) -> FileKind | None:
     """From a file's first `HEAD_BYTES`."""
     if head.startswith(tiff.SIGNATURES):
         return "tiff"
-    if _IMAGE_SIGNATURE.match(head):
+    if _IMAGE_SIGNATURE.match(head) or head.startswith(jpeg_2000.SIGNATURES):
         return "image"
     return "pdf" if b"%PDF-" in head[: 1024 + len(b"%PDF-")] else None
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import re
 import struct
 import threading
@@ -18,6 +19,7 @@ from PIL.ImageFile import ImageFile as PillowFile
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
+from vl_engine.inputs.media import jpeg_2000
 from vl_engine.inputs.media.colour import ColourCode, is_srgb
 from vl_engine.inputs.media.depth import has_deep_colour
 from vl_engine.inputs.media.options import CONTRASTING, Colour, Size
@@ -75,6 +77,7 @@ class ImageFile:
     param: str
     background: Colour = CONTRASTING
     frames: int = 1  # more in an animation
+    timeout_s: float = math.inf  # of CPU time, for a format that is decoded in a child process
 
     def digest(self) -> bytes:
         return self._hash + bytes(self.background)
@@ -95,6 +98,9 @@ class ImageFile:
         return pixels
 
     def _decode(self, data: bytes) -> np.ndarray | None:
+        if data.startswith(jpeg_2000.SIGNATURES):
+            decoded = jpeg_2000.decode(data, self.size[0] * self.size[1], self.timeout_s, self.param)
+            return None if decoded is None else upright_rgb(decoded, self.orientation, self.background)
         try:
             image = _open(data, DECODING_READS)
             # A JPEG that ends in its header has no tile, and would be "decoded" in place as black.
@@ -176,11 +182,12 @@ def with_content(image: ResizedImage, data: bytes) -> ResizedImage:
 def read_image_file(data: bytes, settings: InputSettings, param: str, background: Colour = CONTRASTING) -> ImageFile:
     """Checks a file against the limits, and decodes no pixel."""
     data = repaired(data)
-    with open_errors(settings, param, param, "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC"):
+    with open_errors(settings, param, param, "JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF, HEIC or JPEG 2000"):
         image = _open(data, HEADER_READS)
     check_picture(image, settings, param, param)
     orientation, frames = _orientation(image), _count_frames(image, data, param)
-    return ImageFile(data, upright_size(image.size, orientation), orientation, param, background, frames)
+    size = upright_size(image.size, orientation)
+    return ImageFile(data, size, orientation, param, background, frames, settings.page_timeout_s)
 
 
 def read_picture(
@@ -234,10 +241,10 @@ def _first_frame(image: Image.Image) -> int:
 
 
 def _file_that_pillow_would_misread(image: Image.Image) -> bytes | None:
-    """Of a caller's image that is still as it was opened: Pillow drops low bytes, and an AVIF's colour space."""
+    """Of a caller's image that is still as it was opened: Pillow drops low bytes, and some colour spaces."""
     if not isinstance(image, PillowFile) or not image.tile or not image.fp or getattr(image, "is_animated", False):
         return None
-    if image.format != "AVIF" and not has_deep_colour(image):
+    if image.format not in ("AVIF", "JPEG2000") and not has_deep_colour(image):
         return None
     image.fp.seek(0)
     return image.fp.read()
@@ -266,7 +273,7 @@ def check_picture(image: Image.Image, settings: InputSettings, param: str, subje
 
 
 def _open(data: bytes, reads: int) -> PillowFile:
-    formats = ["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF"]
+    formats = ["JPEG", "PNG", "GIF", "BMP", "WEBP", "TIFF", "JPEG2000"]
     if data[4:8] == b"ftyp":
         box = data[: min(int.from_bytes(data[:4]), 256)]
         if b"avif" not in box and b"avis" not in box:

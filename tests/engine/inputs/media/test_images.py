@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from testbed.standins import picture
 from tests.engine.inputs.media.files import QUADRANTS, png, quadrant_colours, quadrants, saved
@@ -18,7 +18,7 @@ from vl_engine import RequestError
 from vl_engine.inputs.media import sources
 from vl_engine.models.qwen.resize import smart_resize
 
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF", "JPEG2000"]
 
 
 def pixels(data, **options):
@@ -288,3 +288,20 @@ def test_python_callers_may_give_paths_pil_images_and_arrays(tmp_path):
         assert torch.equal(media({"type": "image", "image": source}, trusted).source.load()[0], tensor)
     with refused("from 0 to 255"):
         media({"image": array / 255}, trusted)
+
+
+def test_a_jpeg_2000_scan_may_be_a_bare_codestream_of_16_bits():
+    grey = np.asarray(quadrants().convert("L"))
+    data = saved(Image.fromarray(grey.astype(np.uint16) * 257), "JPEG2000", no_jp2=True)
+    assert torch.equal(pixels(data), pixels(saved(Image.fromarray(grey))))
+
+
+def test_a_jpeg_2000_files_profile_is_applied():
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    profile = srgb.replace(b"rXYZ", b"????").replace(b"gXYZ", b"rXYZ").replace(b"????", b"gXYZ")
+    plain, box = saved(quadrants(), "JPEG2000"), (11 + len(profile)).to_bytes(4) + b"colr\2\0\0" + profile
+    header, colr = plain.index(b"jp2h") - 4, plain.index(b"colr") - 4
+    length = int.from_bytes(plain[header : header + 4]) + len(box) - 15
+    data = plain[:header] + length.to_bytes(4) + plain[header + 4 : colr] + box + plain[colr + 15 :]
+    assert torch.equal(pixels(data), pixels(saved(quadrants(), icc_profile=profile)))
+    assert not torch.equal(pixels(data), pixels(plain))

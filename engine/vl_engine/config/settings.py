@@ -27,6 +27,8 @@ _QUANTIZATION_SYNONYMS = {
     "auto_awq": "awq",
     "gptq_marlin": "gptq",
     "auto_gptq": "gptq",
+    "auto_round": "auto-round",
+    "inc": "auto-round",
     "compressed_tensors": "compressed-tensors",
 }
 
@@ -64,7 +66,7 @@ class EngineSettings(LoraSettings, InputSettings):
     )
     quantization: str = setting(
         "auto",
-        one_of("auto", "fp8", "awq", "gptq", "compressed-tensors", **_QUANTIZATION_SYNONYMS),
+        one_of("auto", "fp8", "awq", "gptq", "auto-round", "compressed-tensors", **_QUANTIZATION_SYNONYMS),
         "`auto` follows the checkpoint. `fp8` also rounds an unquantised one as it loads. The others only check it.",
         "-q",
     )

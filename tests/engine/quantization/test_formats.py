@@ -137,6 +137,21 @@ def test_gptq_v2_stores_zero_points_as_they_are(changed, reference):
     assert_matches(Harness(folder).answer(MESSAGES, greedy(4)), reference("gptq-4"))
 
 
+@pytest.mark.parametrize(
+    ("recipe", "packing", "zero_offset"),
+    [("gptq-4", "auto_round:auto_gptq", 0), ("gptq-4", "auto_round", 0x11111111), ("awq", "auto_round:auto_awq", 0)],
+)
+def test_auto_round_is_read_by_its_packing_format(changed, reference, recipe, packing, zero_offset):
+    def change(tensors):
+        each("qzeros", lambda words: words + zero_offset, tensors)
+        for name in [name for name in tensors if name.endswith("g_idx")]:
+            del tensors[name]
+
+    unquantised = {"lm_head": {"bits": 16, "data_type": "float"}}
+    folder = changed(recipe, change, quant_method="auto-round", packing_format=packing, extra_config=unquantised)
+    assert_matches(Harness(folder, quantization="auto-round").answer(MESSAGES, greedy(4)), reference(recipe))
+
+
 def test_modules_may_have_different_schemes_and_transformers_newer_names(changed, written_by_its_tool, tmp_path):
     def mix(tensors):
         eight = load_file(written_by_its_tool("gptq-8")[0] / "model.safetensors")
@@ -208,6 +223,8 @@ def scheme(weights, **others):
         ({"quant_method": "awq", "group_size": 0}, "group size 0"),
         ({"quant_method": "gptq", "bits": 3}, "bits 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ({"quant_method": "auto-round", "bits": 4, "data_type": "mx_fp"}, "data_type 'mx_fp'"),
+        ({"quant_method": "auto-round", "bits": 4, "extra_config": {"a": {"bits": 2}}}, "bits 2"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         (scheme({"num_bits": 4, "type": "float"}, format="nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'"),
         (scheme({"num_bits": 2}, format="pack-quantized"), "num_bits 2"),

@@ -15,8 +15,8 @@ from vl_kernels.shapes import GROUP_MULTIPLE
 
 _LAYOUTS = "vl_engine.layers.quantization.layouts:"
 _SUPPORTED = (
-    "vl-serve runs AWQ (gemm, 4 bits), GPTQ (4 and 8 bits), compressed-tensors (W4A16, W8A16, W8A8 and FP8) and FP8 "
-    "(e4m3) checkpoints, and unquantised ones, which --quantization fp8 can halve."
+    "vl-serve runs AWQ (gemm, 4 bits), GPTQ and AutoRound (4 and 8 bits), compressed-tensors (W4A16, W8A16, W8A8 and "
+    "FP8) and FP8 (e4m3) checkpoints, and unquantised ones, which --quantization fp8 can halve."
 )
 SCALE_SUFFIXES = (".scales", ".weight_scale", ".weight_scale_inv")  # every quantised module has one of these
 # Calibration for rounding activations or the KV cache, for which we take scales at run time, and a redundant shape.
@@ -25,6 +25,12 @@ UNUSED_SUFFIXES = (
     *(f".{name}_scale" for name in ("activation", "q", "k", "v", "kv")),
     ".weight_shape",
 )
+# By `packing_format`. Those that store zero points as they are, and not less one, are GPTQ's second version.
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,8 @@ def requested(found: Quantization | None, setting: str) -> Quantization | None:
             f"--quantization {setting} needs a checkpoint in that format, and this one is not quantised. "
             "Only --quantization fp8 is applied as the weights load."
         )
-    if setting != found.method and {scheme.format.kind for scheme in found.schemes} != {setting}:
+    is_repacked = found.method == "auto-round" and all(setting in each.layout.lower() for each in found.schemes)
+    if setting != found.method and not is_repacked and {scheme.format.kind for scheme in found.schemes} != {setting}:
         raise StartupError(
             f"--quantization is {setting}, but the checkpoint is quantised with {found.method}. Leave the flag out."
         )
@@ -141,6 +148,26 @@ def _gptq(raw: Mapping[str, Any]) -> list[Scheme]:
     ]
 
 
+def _auto_round(raw: Mapping[str, Any]) -> list[Scheme]:
+    """AutoRound writes GPTQ's or AWQ's tensors. Its `extra_config` gives some modules other bits or groups."""
+    for key in "rotation_config", "spinquant_config", "hadamard_config":
+        if raw.get(key):
+            raise _UnsupportedOption("rotated weights, by its", key)
+    older = raw.get("backend") if str(raw.get("backend")).startswith("auto_round:") else "auto"
+    packing = _AUTO_ROUND_PACKINGS[_option(raw, "packing_format", older, *_AUTO_ROUND_PACKINGS)]
+    schemes = []
+    for changes in ({}, *(raw.get("extra_config") or {}).values()):
+        each = {**raw, **changes}
+        if (bits := each.get("bits")) not in (16, 32):
+            _option(each, "data_type", "int", "int", "int_sym", "int_asym", "rtn_int", "rtn_int_sym")
+            _option(each, "act_bits", 16, 16, 32)
+            options = {"bits": bits, "group_size": each.get("group_size", 128)}
+            schemes += _awq(options) if packing == "awq" else _gptq(options | {"checkpoint_format": packing})
+    if not schemes:
+        raise _UnsupportedOption("bits", raw.get("bits"))
+    return schemes
+
+
 def _fp8(raw: Mapping[str, Any]) -> list[Scheme]:
     _option(raw, "fmt", "e4m3", "e4m3")
     _option(raw, "scale_fmt", "float", "float")
@@ -191,6 +218,7 @@ def _config_group(group: Mapping[str, Any], default_format: str | None) -> Schem
 METHODS: dict[str, Callable[[Mapping[str, Any]], list[Scheme]]] = {
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
 }

@@ -100,6 +100,14 @@ def read_headers(files: Sequence[Path], tensor_name: Callable[[str], str | None]
     return {name: each for path in files for each in _read_header(path) if (name := tensor_name(each.name))}
 
 
+def read_tensor(stored: StoredTensor) -> Tensor:
+    """The whole tensor, mapped from its file."""
+    if is_pickled(stored.path):
+        return map_tensors(stored.path)[stored.name]
+    with safe_open(stored.path, "pt") as file:
+        return file.get_tensor(stored.name)
+
+
 def check_names(specs: TensorSpecs, stored: Collection[str]) -> None:
     """Refuses a checkpoint that lacks a tensor or has one too many."""
     problems = [

@@ -60,6 +60,7 @@ class AdapterStore:
     def _add(self, name: str, source: str) -> Adapter:
         from vl_engine.checkpoints.loader import plain_model
         from vl_engine.checkpoints.peft_format.weights import read_adapter
+        from vl_engine.lora.saved_tables import drop_unchanged_tables
         from vl_engine.lora.snapshot import AdapterSnapshot
 
         # The rank comes first: an adapter far above the limit may have gigabytes.
@@ -69,7 +70,9 @@ class AdapterStore:
         config = AdapterConfig.read(folder)  # of the revision that the weights are of
         check_base(config, self._checkpoint, self._settings)
         check_processor(folder, self._checkpoint, self._settings)
-        snapshot = AdapterSnapshot.of(read_adapter(folder, config, self._checkpoint.family, base), base)
+        weights = read_adapter(folder, config, self._checkpoint.family, base)
+        drop_unchanged_tables(weights, self._checkpoint, dummy=self._settings.load_format == "dummy")
+        snapshot = AdapterSnapshot.of(weights, base)
         check_adapter(name, snapshot.rank, self._settings)
         digest = snapshot.digest()
         path = Path(self._folder, f"{digest.hex()}.safetensors")

@@ -85,8 +85,15 @@ def test_two_ranks_match_peft(tiny_checkpoint, trained, question, tmp_path, mode
         answer_together(harness, question, trained)
 
 
+def test_unchanged_tables_beside_an_adapter_change_nothing(base_oracle, adapter_store, tmp_path):
+    for saved in False, True:
+        adapted(base_oracle, tmp_path / str(saved), target_modules=["q_proj"], save_embedding_layers=saved)
+    without, beside = (adapter_store.add("mine", str(tmp_path / str(saved))) for saved in (False, True))
+    assert beside.digest == without.digest
+
+
 def test_prompt_logprobs_take_the_adapters_head(tiny_checkpoint, base_oracle, adapter_store, tmp_path):
-    oracle = adapted(base_oracle, tmp_path, target_modules=["lm_head", "o_proj"], save_embedding_layers=False)
+    oracle = adapted(base_oracle, tmp_path, target_modules=["lm_head", "o_proj"])
     harness, messages = Harness(tiny_checkpoint, **SLOTS), [user("Tell me about the harbour.")]
     prompt = harness.prompt(messages, adapter_store.add("head", str(tmp_path)))
     (answer,) = harness.submit(prompt, greedy(1, prompt_logprobs=0))

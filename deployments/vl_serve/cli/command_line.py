@@ -130,7 +130,8 @@ def _config_arguments(parser: argparse.ArgumentParser, split: _Words) -> list[tu
     arguments = []
     for written in [written for action, written in split.own if action.dest == "config"]:
         try:
-            entries = read_config(Path(path)) if (path := "=".join(written).partition("=")[2]) else []
+            path = "=".join(written).partition("=")[2]
+            entries = read_config(Path(path), bool(parser.get_default("reads_serve_config"))) if path else []
         except StartupError as error:
             split.problems.append(str(error))
             continue

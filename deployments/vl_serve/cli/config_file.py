@@ -8,8 +8,8 @@ import yaml
 from vl_engine.errors import StartupError
 
 
-def read_config(path: Path) -> list[tuple[str, Any]]:
-    """JSON is YAML too."""
+def read_config(path: Path, reads_serve_config: bool = False) -> list[tuple[str, Any]]:
+    """JSON is YAML too. Of a Serve config, the flags are its application's `args`."""
     try:
         content = path.expanduser().read_bytes()
         documents = [each for each in yaml.load_all(content, _ConfigLoader) if each is not None]
@@ -25,8 +25,18 @@ def read_config(path: Path) -> list[tuple[str, Any]]:
     if len(documents) > 1 or not all(isinstance(each, dict) for each in documents):
         raise StartupError(f"{path} must hold one mapping of flags to values, such as `max-model-len: 8192`.")
     if documents and "applications" in documents[0]:
-        raise StartupError(f"{path} is a Serve config. Run it with `serve run {path}`.")
+        if not reads_serve_config:
+            raise StartupError(f"{path} is a Serve config. Run it with `serve run {path}`.")
+        documents = [_application_args(documents[0]["applications"], path)]
     return [(str(key), value) for document in documents for key, value in document.items()]
+
+
+def _application_args(applications: Any, path: Path) -> dict[str, Any]:
+    listed = [each for each in applications if isinstance(each, dict)] if isinstance(applications, list) else []
+    ours = [each.get("args") for each in listed if str(each.get("import_path")).startswith("vl_serve.")]
+    if len(ours) != 1 or not isinstance(ours[0], dict):
+        raise StartupError(f"{path} must have one application of vl_serve.app:build, with its `args`.")
+    return ours[0]
 
 
 class _ConfigLoader(yaml.SafeLoader):

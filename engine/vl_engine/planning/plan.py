@@ -41,49 +41,111 @@ class SplitOption:
         return self.memory.pages * PAGE_SIZE
 
 
-def report(
-    model: str, gpu: str, gpus: int, max_model_len: int | str | None = None, replicas: int = 1, **others: Any
-) -> str:
+@dataclass(frozen=True)
+class Plan:
+    """As a string, it is what `vl-serve plan` prints."""
+
+    settings: EngineSettings
+    config: ModelConfig
+    gpu: str
+    card: Gpu
+    gpus: int
+    replicas: int  # that were asked for
+    options: list[SplitOption]
+    remedies: list[str]  # if no option fits
+
+    @property
+    def given(self) -> SplitOption | None:
+        """The split that the settings ask for, if they ask for more than one GPU."""
+        size = self.settings.tensor_parallel_size
+        return next(each for each in self.options if each.tensor_parallel == size) if size * self.replicas > 1 else None
+
+    @property
+    def fits(self) -> bool:
+        return self.given.memory.fits if self.given else recommend(self.options) is not None
+
+    def as_json(self) -> dict[str, Any]:
+        """Sizes are in bytes and for one rank, and times in seconds."""
+        best = recommend(self.options)
+        return {
+            "model": self.settings.model,
+            "gpu": self.gpu,
+            "gpus": self.gpus,
+            "gpu_memory_bytes": self.card.memory,
+            "fits": self.fits,
+            "recommended": best and self._option_json(best),
+            "options": [self._option_json(option) for option in self.options],
+            "remedies": [" ".join(remedy.split()) for remedy in self.remedies],
+        }
+
+    def _option_json(self, option: SplitOption) -> dict[str, Any]:
+        config, card, size, memory = self.config, self.card, option.tensor_parallel, option.memory
+        return {
+            "tensor_parallel_size": size,
+            "data_parallel_size": option.replicas,
+            "max_model_len": memory.context,
+            "fits": memory.fits,
+            "weights_bytes": memory.weights,
+            "working_bytes": memory.working,
+            "overhead_bytes": memory.overhead,
+            "kv_cache_bytes": max(memory.kv, 0),
+            "kv_cache_tokens": option.kv_tokens,
+            "images_1080p": option.images,
+            "token_floor_s": decode_seconds(config, card, size) if card.bandwidth else None,
+            "first_token_floor_s": first_token_seconds(config, card, size, option.image) if card.bandwidth else None,
+        }
+
+    def __str__(self) -> str:
+        settings, card, options = self.settings, self.card, self.options
+        length = settings.max_model_len or self.config.max_positions
+        usable = "" if card.bandwidth else f" ({card.memory / GIB:.1f} GiB usable)"
+        shortened = any(option.memory.context < length for option in options)
+        context = f"context {'up to ' * shortened}{length:,} tokens"
+        lines = [f"{settings.model} on {self.gpus} x {self.gpu}{usable}, {context}{_precision(self.config)}", ""]
+        if settings.serves_adapters:
+            lines.insert(1, f"Memory is set aside for {settings.max_loras} adapters of rank {settings.max_lora_rank}.")
+        lines += [*_table(options, self.config, card, shortened), ""]
+        if shortened:
+            lines.append("Without --max-model-len, start-up takes the longest context that fits.")
+        if card.bandwidth:
+            lines.append("KV figures are for one replica. Floors are computed from the card's data sheet, leave out")
+            lines.append("communication, and are not measurements: real times are longer.\n")
+        else:
+            lines.append("KV figures are for one replica. The speed of a card given by its memory is unknown.\n")
+        if self.given:
+            verdict = "fits" if self.fits else "does not fit"
+            lines.append(f"As given, {_split_flags(settings.tensor_parallel_size, self.replicas)} {verdict}.")
+        if best := recommend(options):
+            flags = _split_flags(best.tensor_parallel, best.replicas)
+            is_set = settings.max_model_len or best.memory.context < length
+            lines.append(f"Recommended: {flags}" + (f" --max-model-len {best.memory.context}" if is_set else ""))
+        else:
+            lines.append(f"No split fits. {'What would:' if self.remedies else 'Use a smaller model.'}")
+            lines += [f"  {remedy}" for remedy in self.remedies]
+        return "\n".join(lines)
+
+
+def make_plan(settings: EngineSettings, gpu: str, gpus: int = 1, replicas: int = 1) -> Plan:
     """Every setting counts as it would at start-up. Each tensor-parallel size is tried, beside the one that is set."""
     card = find_gpu(gpu)
     if gpus < 1:
         raise StartupError("--gpus must be at least 1.")
-    settings = EngineSettings.from_mapping({"model": model, "max_model_len": max_model_len, **others})
     settings = with_adapter_defaults(settings)
     checkpoint = Checkpoint.from_settings(settings)
     check_split(checkpoint.config, settings)
     needed = settings.tensor_parallel_size * replicas
     if 1 < gpus < needed:
         raise StartupError(f"{_split_flags(settings.tensor_parallel_size, replicas)} needs {needed} GPUs, not {gpus}.")
-    gpus, length = max(gpus, needed), settings.max_model_len or checkpoint.config.max_positions
+    gpus = max(gpus, needed)
     options = _options(checkpoint, settings, card, gpus)
-    usable = "" if card.bandwidth else f" ({card.memory / GIB:.1f} GiB usable)"
-    shortened = any(option.memory.context < length for option in options)
-    context = f"context {'up to ' * shortened}{length:,} tokens"
-    lines = [f"{model} on {gpus} x {gpu}{usable}, {context}{_precision(checkpoint.config)}", ""]
-    if settings.serves_adapters:
-        lines.insert(1, f"Memory is set aside for {settings.max_loras} adapters of rank {settings.max_lora_rank}.")
-    lines += [*_table(options, checkpoint.config, card, shortened), ""]
-    if shortened:
-        lines.append("Without --max-model-len, start-up takes the longest context that fits.")
-    if card.bandwidth:
-        lines.append("KV figures are for one replica. Floors are computed from the card's data sheet, leave out")
-        lines.append("communication, and are not measurements: real times are longer.\n")
-    else:
-        lines.append("KV figures are for one replica. The speed of a card that is given by its memory is unknown.\n")
-    if needed > 1:
-        given = next(option for option in options if option.tensor_parallel == settings.tensor_parallel_size)
-        verdict = "fits" if given.memory.fits else "does not fit"
-        lines.append(f"As given, {_split_flags(settings.tensor_parallel_size, replicas)} {verdict}.")
-    if best := recommend(options):
-        flags = _split_flags(best.tensor_parallel, best.replicas)
-        is_set = settings.max_model_len or best.memory.context < length
-        lines.append(f"Recommended: {flags}" + (f" --max-model-len {best.memory.context}" if is_set else ""))
-    else:
-        remedies = list(_remedies(checkpoint, settings, card, gpus, options[-1].tensor_parallel))
-        lines.append(f"No split fits. {'What would:' if remedies else 'Use a smaller model.'}")
-        lines += [f"  {remedy}" for remedy in remedies]
-    return "\n".join(lines)
+    remedies = () if recommend(options) else _remedies(checkpoint, settings, card, gpus, options[-1].tensor_parallel)
+    return Plan(settings, checkpoint.config, gpu, card, gpus, replicas, options, list(remedies))
+
+
+def report(model: str, gpu: str, gpus: int, max_model_len: int | str | None = None, **others: Any) -> str:
+    """The plan as text, for settings that are given by name."""
+    settings = EngineSettings.from_mapping({"model": model, "max_model_len": max_model_len, **others})
+    return str(make_plan(settings, gpu, gpus))
 
 
 def _options(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: int) -> list[SplitOption]:

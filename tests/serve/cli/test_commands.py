@@ -1,3 +1,4 @@
+import json
 import shlex
 import socket
 import subprocess
@@ -74,6 +75,19 @@ def test_plan_reports_on_a_published_config(reference_files, capsys):
     model, gpu = str(reference_files / "checkpoints" / "Qwen2.5-VL-7B-Instruct"), next(iter(GPUS))
     assert main(["plan", model, "--gpu", gpu, "--gpus", "2", "--max-model-len", "8K"]) == 0
     assert capsys.readouterr().out == report(model, gpu, 2, 8192) + "\n"
+
+
+@pytest.mark.parametrize(("gpu", "status"), [("NVIDIA GeForce RTX 5090", 0), ("B200", 0), ("16GB", 1)])
+def test_plan_reads_a_serve_config_and_answers_a_script(reference_files, request, capsys, gpu, status):
+    model, config = (
+        reference_files / "checkpoints/Qwen2.5-VL-7B-Instruct",
+        request.config.rootpath / "configs/prod.yaml",
+    )
+    assert main(["plan", str(model), "--config", str(config), "--gpu", gpu, "--json"]) == status
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["options"][0]["max_model_len"] == 32768
+    assert plan["fits"] == bool(plan["recommended"]) == (not plan["remedies"]) == (status == 0)
+    assert parse(["plan", "--config", str(config), "--gpu", gpu]).model == "Qwen/Qwen2.5-VL-7B-Instruct"
 
 
 @pytest.mark.parametrize(

@@ -284,8 +284,9 @@ def test_a_serve_config_explains_a_key_of_vllms():
 def plan(reference_files, capsys):
     def plan(size, line):
         model = reference_files / "checkpoints" / f"Qwen2.5-VL-{size}B-Instruct"
-        assert main(["plan", "--model", str(model), *shlex.split(line)]) == 0
-        return capsys.readouterr().out
+        status, text = main(["plan", "--model", str(model), *shlex.split(line)]), capsys.readouterr().out
+        assert status == ("No split fits" in text or " does not fit." in text)
+        return text
 
     return plan
 

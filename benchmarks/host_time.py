@@ -33,7 +33,7 @@ from vl_engine.core.loop import EngineCore
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.protocol.request import Prompt
 from vl_engine.worker.sampling.sampler import Sampler
-from vl_kernels import gpu
+from vl_kernels.gpu import sampling
 
 PROMPT_TOKENS = 100
 STEPS = 320
@@ -103,7 +103,7 @@ def decoding_core(requests: int, options: dict) -> EngineCore:
     vocab_size = model.config.vocab_size
     object.__setattr__(model, "decoder", AbsentDecoder(vocab_size))
     harness.worker.model_runner.capture_graphs(absent_graph)
-    core._sampler = Sampler(gpu.KERNELS.sampling, model.copier, vocab_size, requests, MAX_MODEL_LEN)
+    core._sampler = Sampler(sampling.KERNELS, model.copier, vocab_size, requests, MAX_MODEL_LEN)
     core._send = pickle.dumps
     for number in range(requests):
         tokens = random.Random(number).choices(range(vocab_size), k=PROMPT_TOKENS)

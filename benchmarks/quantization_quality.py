@@ -4,7 +4,7 @@ The weights are quantised by the formats' own tools, which testbed/standins/quan
 """
 
 import argparse
-import dataclasses
+import copy
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -138,7 +138,8 @@ def with_cache_rounded_to(dtype: torch.dtype, harness: Harness) -> Harness:
         return kernels.paged_attention(q, keys.to(dtype).float(), values.to(dtype).float(), batch)
 
     for layer in layers:
-        layer._kernels = dataclasses.replace(kernels, paged_attention=attend)
+        layer._kernels = copy.copy(kernels)
+        layer._kernels.paged_attention = attend
     return harness
 
 

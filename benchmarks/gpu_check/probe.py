@@ -24,7 +24,7 @@ from vl_engine.protocol.step import StepInputs
 from vl_engine.scheduler.budget import TokenBudget
 from vl_engine.worker import all_reduce, graphs
 from vl_engine.worker.worker import Worker
-from vl_kernels import KernelTrial
+from vl_kernels import ALL_GRAPHS, KernelTrial
 
 SOCKET = "probe"  # in the ranks' private folder
 TOTAL_BYTES = "GPU_CHECK_TOTAL_BYTES"  # this variable makes a rank take its card for one of that size
@@ -159,6 +159,6 @@ def _install_cpu_stand_ins() -> None:
     capture_and_check = startup.capture_and_check_graphs
     graphs.capture_for = lambda device: lambda run: run
     startup.capture_and_check_graphs = lambda worker, capture, _, channel: capture_and_check(
-        worker, capture, True, channel
+        worker, capture, ALL_GRAPHS, channel
     )
     plants.one_shot()

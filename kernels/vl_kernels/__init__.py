@@ -11,15 +11,17 @@ from vl_kernels.shapes import ModelShapes, WeightFormat, prefill_workspace_bytes
 
 if TYPE_CHECKING:
     from vl_kernels.batch import Int8Pages, PagedBatch, QKNorm, Segments, kv_cache_shape
-    from vl_kernels.interface import Kernels
     from vl_kernels.linear import Linear
     from vl_kernels.lora import LoraRows, LoraStack
     from vl_kernels.quantized import QuantizedMatrix
-    from vl_kernels.selection.defaults import select_kernels
-    from vl_kernels.selection.runner import self_test
+    from vl_kernels.selection.operation import ALL_GRAPHS, GraphKind
+    from vl_kernels.selection.runner import select_kernels, self_test
+    from vl_kernels.selection.table import Kernels
 
 __all__ = [
+    "ALL_GRAPHS",
     "ATTENTION_BACKENDS",
+    "GraphKind",
     "Int8Pages",
     "KernelError",
     "KernelTrial",
@@ -43,8 +45,10 @@ __all__ = [
 ]
 
 _MODULES = {
+    "ALL_GRAPHS": "selection.operation",
+    "GraphKind": "selection.operation",
     "Int8Pages": "batch",
-    "Kernels": "interface",
+    "Kernels": "selection.table",
     "Linear": "linear",
     "LoraRows": "lora",
     "LoraStack": "lora",
@@ -53,7 +57,7 @@ _MODULES = {
     "QuantizedMatrix": "quantized",
     "Segments": "batch",
     "kv_cache_shape": "batch",
-    "select_kernels": "selection.defaults",
+    "select_kernels": "selection.runner",
     "self_test": "selection.runner",
 }
 

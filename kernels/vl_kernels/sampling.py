@@ -42,11 +42,11 @@ class SamplingMismatch(RuntimeError):
 
 def check_sampling_kernels(
     kernels: SamplingKernels, device: torch.device, vocab_size: int, dtype: torch.dtype = torch.float32
-) -> None:
+) -> dict[str, Tensor]:
     """Raises `SamplingMismatch` unless the kernels, on `device`, agree with the reference on the CPU.
 
     Each stage is judged on the inputs that it really got, so that a near-tie in one cannot fail the next. Given the
-    dtype of the model's logits, the check compiles everything that sampling will launch.
+    dtype of the model's logits, the check compiles everything that sampling will launch. Returns what they gave.
     """
     logits, host_batch = _example(vocab_size, dtype)
     batch = _copy_to(host_batch, device)
@@ -60,6 +60,7 @@ def check_sampling_kernels(
     slots, positions = host_batch.rows[:, :2].long().T
     recorded = batch.history.cpu()[slots, positions] == tokens.cpu()
     _require(recorded | torch.from_numpy(batch.option("penalised") == 0), "pick_tokens left a wrong history")
+    return {"the scores": host_scores.values, "the tokens": tokens.where(finite, 0)}
 
 
 def _example(vocab: int, dtype: torch.dtype) -> tuple[Tensor, SamplingBatch]:

@@ -25,7 +25,10 @@ class Target:
 
     @property
     def kernels(self):
-        return select_kernels(self.device, self.dtype if self.name == "numba" else None)
+        kernels = select_kernels(self.device, self.dtype if self.name == "numba" else None)
+        if self.name == "reference":  # Numba's quantised products take every type
+            kernels.prepare_quantized = {}
+        return kernels
 
     def random(self, *shape):
         return torch.randn(shape).to(self.device, self.dtype)

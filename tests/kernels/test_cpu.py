@@ -4,13 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vl_kernels import Int8Pages, PagedBatch, Segments, WeightFormat, cpu, reference, select_kernels
+from vl_kernels import Int8Pages, Kernels, PagedBatch, Segments, WeightFormat, select_kernels
 from vl_kernels.cpu import library, packing
 from vl_kernels.cpu.host import BLOCK_ROWS
 from vl_kernels.selection.comparison import RandomInputs
 from vl_kernels.selection.quantized_cases import random_matrix
 
-CPU, KERNELS = torch.device("cpu"), cpu.KERNELS
+CPU = torch.device("cpu")
+KERNELS, REFERENCE = select_kernels(CPU, torch.float32), Kernels({})
 FORMATS = [
     WeightFormat("int4", 128),
     WeightFormat("int4"),
@@ -34,8 +35,8 @@ def set_threads():
 
 
 def test_they_serve_float32_alone():
-    assert select_kernels(CPU, torch.float32) is KERNELS
-    assert select_kernels(CPU, torch.bfloat16) is reference.KERNELS
+    assert KERNELS.chosen["swiglu"].candidate.name == "numba"
+    assert select_kernels(CPU, torch.bfloat16).swiglu is REFERENCE.swiglu
 
 
 def test_a_tensor_of_another_type_is_refused_and_not_read():
@@ -111,7 +112,7 @@ def test_image_attention_takes_any_length_and_keeps_a_nan(length):
     qkv = torch.randn(length, 3, 2, 24)
     qkv[:, 0] *= 5
     segments = Segments(torch.tensor([0, length]), (length,))
-    expected = reference.KERNELS.vision_attention(qkv.double(), segments).float()
+    expected = REFERENCE.vision_attention(qkv.double(), segments).float()
     torch.testing.assert_close(KERNELS.vision_attention(qkv, segments), expected)
     qkv[-1, 1, 0, 3] = torch.nan
     assert KERNELS.vision_attention(qkv, segments).isnan().all(0).tolist() == [True] * 24 + [False] * 24
@@ -131,7 +132,7 @@ def test_a_token_attends_alike_in_a_chunk_in_a_draft_and_alone(set_threads, thre
     set_threads(1)
     whole = PagedBatch(table, torch.tensor([length]), torch.tensor([0, length]), 0, length)
     expected = KERNELS.paged_attention(q, *caches, whole)
-    torch.testing.assert_close(expected, reference.KERNELS.paged_attention(q, *caches, whole))
+    torch.testing.assert_close(expected, REFERENCE.paged_attention(q, *caches, whole))
 
     set_threads(threads)
     lengths = list(range(length - tokens + 1, length + 1))
@@ -147,5 +148,5 @@ def test_decodes_of_consecutive_lengths_share_a_context_only_if_they_have_the_sa
     caches, q = torch.randn(2, 2, 5, 16, 32), torch.randn(6, 4, 32)
     table = torch.tensor([[0, 1, 4], [0, 1, 4], [0, 1, 2], [0, 1, 3], [4, 4, 4], [2, 4, 4]], dtype=torch.int32)
     batch = decodes(table, [31, 32, 33, 34, 0, 1])
-    expected = reference.KERNELS.paged_attention(q, *caches, batch)
+    expected = REFERENCE.paged_attention(q, *caches, batch)
     torch.testing.assert_close(KERNELS.paged_attention(q, *caches, batch), expected)

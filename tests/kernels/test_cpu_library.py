@@ -69,11 +69,11 @@ def test_a_later_start_imports_no_numba_and_runs_on_torchs_threads():
     library.kernel(SWIGLU)
     code = """
 import os, sys, torch
-from vl_kernels import cpu
+from vl_kernels.cpu import rows
 torch.set_num_threads(3)
 x = torch.ones(1000, 1000).exp()
 before = set(os.listdir("/proc/self/task"))
-assert cpu.KERNELS.swiglu(x).allclose(torch.nn.functional.silu(x[:, :500]) * x[:, 500:])
+assert rows.swiglu(x).allclose(torch.nn.functional.silu(x[:, :500]) * x[:, 500:])
 assert set(os.listdir("/proc/self/task")) == before
 assert "numba" not in sys.modules
 """
@@ -85,8 +85,9 @@ def test_without_numba_the_engine_imports_and_the_reference_kernels_serve():
 import sys, torch
 sys.modules["numba"] = sys.modules["llvmlite"] = None
 import vl_engine.worker.self_test
-from vl_kernels import reference, select_kernels
-assert select_kernels(torch.device("cpu"), torch.float32) is reference.KERNELS
+from vl_kernels import select_kernels
+chosen = select_kernels(torch.device("cpu"), torch.float32).chosen
+assert {each.candidate.name for each in chosen.values()} == {"reference", "torch"}
 """
     run("-c", code)
 

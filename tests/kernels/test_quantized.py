@@ -46,15 +46,14 @@ def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
     monkeypatch.setattr("vl_kernels.selection.timing.cache_folder", lambda _: tmp_path)
     wanted = [*FOR_QUANTIZATION, "decode_attention", "prefill_attention"]
     monkeypatch.setattr(table, "OPERATIONS", {name: table.OPERATIONS[name] for name in wanted})
-    monkeypatch.setattr(table, "assemble", lambda chosen, capturable: capturable)
     shapes = QWEN_7B if target.name == "gpu" else dataclasses.replace(TINY, heads=2, kv_heads=1)
     formats = INT4, WeightFormat("int8", 128), FP8_ROWS
     shapes = dataclasses.replace(shapes, weight_formats=formats, int8_kv_cache=True)
-    capturable, report = self_test(target.device, target.dtype, shapes)
+    kernels, report = self_test(target.device, target.dtype, shapes)
     assert report.failures == (), report.lines()
     assert list(report.chosen) == wanted
     assert "reference" not in [report.chosen[name] for name in wanted if name.endswith("linear")]
-    assert capturable == (target.name in ("interpreter", "gpu"))
+    assert ("decode" in kernels.capturable) == (target.name in ("interpreter", "gpu"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])

@@ -1,6 +1,7 @@
 """The self-test on real kernels, on kernels with planted faults, and on planted candidates with scripted times."""
 
 import dataclasses
+import itertools
 import math
 import os
 import pickle
@@ -11,11 +12,11 @@ from pkgutil import resolve_name
 import pytest
 import torch
 
-from vl_kernels import KernelError, ModelShapes, PoisonedContext, select_kernels, self_test
+from vl_kernels import ALL_GRAPHS, KernelError, ModelShapes, PoisonedContext, select_kernels, self_test
 from vl_kernels.cpu.library import why_unavailable
 from vl_kernels.reference.vision_attention import vision_attention
 from vl_kernels.selection import attention_cases, runner, table, timing
-from vl_kernels.selection.candidates import KernelCandidate
+from vl_kernels.selection.candidates import KernelCandidate, KernelTarget
 
 CPU = torch.device("cpu")
 TINY = ModelShapes(
@@ -45,7 +46,6 @@ QWEN_7B = ModelShapes(
     page_size=16,
 )
 FOR_QUANTIZATION = ["rope_and_quantize", "int4_linear", "int8_linear", "fp8_linear"]
-FOR_OPTIONS = ["add_lora", *FOR_QUANTIZATION]
 needs_numba = pytest.mark.skipif(bool(why_unavailable()), reason="needs the Numba kernels")
 
 
@@ -57,7 +57,6 @@ def statuses(report, operation):
 def plant(monkeypatch):
     """Makes the given kernels an operation's only candidates, and that operation the only one that is tested."""
     operations = dict(table.OPERATIONS)
-    monkeypatch.setattr(table, "assemble", lambda chosen, capturable: (*chosen.values(), capturable))
 
     def install(operation, kernels, timing_cases=None, **fields):
         candidates = []
@@ -76,8 +75,9 @@ def test_every_real_kernel_passes(target, monkeypatch, tmp_path):
     shapes = TINY if target.name == "interpreter" else QWEN_7B
     kernels, report = self_test(target.device, target.dtype, shapes)
     assert report.failures == (), report.lines()
-    assert list(report.chosen) == [name for name in table.OPERATIONS if name not in FOR_OPTIONS]
-    assert kernels.capturable == (target.name in ("interpreter", "gpu"))
+    needed = KernelTarget(target.device, target.dtype, shapes)
+    assert list(report.chosen) == [name for name, operation in table.OPERATIONS.items() if operation.needed(needed)]
+    assert (kernels.capturable == ALL_GRAPHS) == (target.name in ("interpreter", "gpu"))
     if kernels.capturable:
         assert "reference" not in report.chosen.values()
         assert kernels.sampling == target.kernels.sampling
@@ -93,11 +93,7 @@ def test_a_vit_without_swiglu_or_rms_norm_passes_and_torchs_generator_is_left_al
 @needs_numba
 def test_the_untested_defaults_are_the_first_candidates():
     kernels, default = self_test(CPU, torch.float32, TINY)[0], select_kernels(CPU, torch.float32)
-    for name in "rms_norm", "add_rms_norm", "swiglu", "rope_and_cache", "vision_rope", "prepare_linear":
-        assert getattr(kernels, name) is getattr(default, name)
-    assert kernels.sampling == default.sampling
-    assert kernels.paged_attention.args == default.paged_attention.args
-    assert kernels.vision_attention.args == default.vision_attention.args
+    assert kernels.chosen == {name: default.chosen[name] for name in kernels.chosen}
 
 
 def shorter(batch):
@@ -133,7 +129,7 @@ FAULTS = {
     "rope_and_cache: writes padding": lambda right, qkv, cos, sin, slots, *kv: right(qkv, cos, sin, slots.relu(), *kv),
     "rope_and_cache: writes no value": lambda right, *inputs: right(*inputs[:5], inputs[5].clone(), inputs[6]),
     "vision_rope: turns backwards": lambda right, qkv, cos, sin: right(qkv, cos, -sin),
-    "linear: no bias": lambda right, weight, bias: right(weight, None),
+    "prepare_linear: no bias": lambda right, weight, bias: right(weight, None),
     "decode_attention: misses a key": lambda right, *inputs: right(*inputs[:-1], shorter(inputs[-1])),
     "decode_attention: reads whole pages": lambda right, *inputs: right(*inputs[:-1], whole_pages(inputs[-1])),
     "decode_attention: wrong scale": lambda right, out, q, *rest: right(out, q * 1.03, *rest),
@@ -152,8 +148,8 @@ def test_a_subtly_wrong_kernel_is_replaced_by_the_next(plant, fault, dtype):
     operation = fault.partition(":")[0]
     right = resolve_name(table.OPERATIONS[operation].reference.path)
     plant(operation, {"wrong": lambda *inputs: FAULTS[fault](right, *inputs), "right": right})
-    (kernel, _), report = self_test(CPU, dtype, TINY)
-    assert kernel is right
+    kernels, report = self_test(CPU, dtype, TINY)
+    assert getattr(kernels, operation) is right
     assert statuses(report, operation) == {"wrong": "failed", "right": "chosen"}
     assert "Error" not in report.failures[0].reason  # it was found wrong, and did not merely crash
 
@@ -173,19 +169,27 @@ def test_wrong_sampling_kernels_are_replaced(plant):
     right = select_kernels(CPU).sampling
     keeps_everything = dataclasses.replace(right, find_cutoffs=lambda *inputs: right.find_cutoffs(*inputs) - math.inf)
     plant("sampling", {"triton": keeps_everything})
-    (kernels, _), report = self_test(CPU, torch.float32, TINY)
-    assert kernels == right
+    kernels, report = self_test(CPU, torch.float32, TINY)
+    assert kernels.sampling == right
     assert "find_cutoffs kept too many tokens" in report.failures[0].reason
+
+
+def test_a_kernel_whose_bits_differ_between_runs_is_replaced(plant):
+    right, runs = resolve_name(table.OPERATIONS["swiglu"].reference.path), itertools.count()
+    plant("swiglu", {"racy": lambda x: right(x) * (1 + 2**-22 * (next(runs) % 2)), "right": right})
+    _, report = self_test(CPU, torch.float32, TINY)
+    assert statuses(report, "swiglu") == {"racy": "failed", "right": "chosen"}
+    assert "the output differs between two runs" in report.failures[0].reason
 
 
 def broken(*inputs):
     raise RuntimeError("at line 3:\n" + "source " * 500 + "\nout of shared memory")
 
 
-def test_a_kernel_that_raises_gives_one_short_line_and_the_reference_turns_graphs_off(plant):
+def test_a_kernel_that_raises_gives_one_short_line_and_the_reference_turns_only_its_own_graphs_off(plant):
     plant("full_attention", {"triton": broken})
-    (kernel, capturable), report = self_test(CPU, torch.float32, TINY)
-    assert (kernel, capturable) == (vision_attention, False)
+    kernels, report = self_test(CPU, torch.float32, TINY)
+    assert (kernels.full_attention, kernels.capturable) == (vision_attention, {"decode", "mixed", "adapter"})
     [failure] = report.failures
     assert failure.reason.startswith("RuntimeError: at line 3: source") and failure.reason.endswith("shared memory")
     assert len(failure.reason) < 400
@@ -219,11 +223,11 @@ def test_a_candidate_that_poisons_the_context_is_named_and_is_not_run_after_the_
     plant("full_attention", {"triton-a": fault, "triton-b": vision_attention})
     monkeypatch.setattr(runner, "is_usable", lambda device: False)
     with pytest.raises(PoisonedContext) as raised:
-        self_test(CPU, torch.float32, TINY, on_trial=events.append)
+        self_test(CPU, torch.float32, TINY, announce=events.append)
     assert events == ["full_attention/triton-a", "ran"]
 
     error = pickle.loads(pickle.dumps(raised.value))
-    _, report = self_test(CPU, torch.float32, TINY, excluded={error.candidate_id: error.reason}, on_trial=events.append)
+    _, report = self_test(CPU, torch.float32, TINY, excluded={error.candidate_id: error.reason}, announce=events.append)
     assert events[2:] == ["full_attention/triton-b"]
     assert statuses(report, "full_attention") == {"triton-a": "failed", "triton-b": "chosen"}
     assert "illegal memory access" in report.failures[0].reason
@@ -291,7 +295,8 @@ class ScriptedCard:
             flash={"takes_fallback": True, "unavailable": self.unavailable},
             cudnn={"takes_fallback": True, "warm_up": f"{timing.__name__}:planted_warm_up"},
         )
-        (_, self.capturable), self.report = self_test(CPU, dtype, shapes, **options)
+        kernels, self.report = self_test(CPU, dtype, shapes, **options)
+        self.capturable = "vision" in kernels.capturable
         return self.report.chosen["full_attention"]
 
 

@@ -34,7 +34,7 @@ from vl_engine.worker import devices, graphs
 from vl_engine.worker.all_reduce import PCIE_ADVICE, choose_all_reduce
 from vl_engine.worker.executor import Executor, follow
 from vl_engine.worker.sampling.sampler import Sampler
-from vl_engine.worker.self_test import capture_and_check_graphs, choose_kernels
+from vl_engine.worker.self_test import capturable_graphs, capture_and_check_graphs, choose_kernels
 from vl_engine.worker.startup_channel import StartupChannel
 from vl_engine.worker.worker import Worker
 
@@ -102,7 +102,7 @@ class RankStartup:
             )
         worker = self._allocate("allocating the KV cache", partial(Worker, model, limits, self._pages))
         if not settings.enforce_eager and (capture := graphs.capture_for(device)):
-            capturable = all(each.capturable for each in kernels.values())
+            capturable = capturable_graphs(kernels, self._dtype)
             self._allocate(
                 "capturing CUDA graphs", partial(capture_and_check_graphs, worker, capture, capturable, channel)
             )

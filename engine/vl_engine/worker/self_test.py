@@ -18,7 +18,7 @@ from vl_engine.worker.graphs import Capture
 from vl_engine.worker.input_layout import StepShape
 from vl_engine.worker.startup_channel import StartupChannel
 from vl_engine.worker.worker import Worker
-from vl_kernels import KernelError, Kernels, KernelTrial, PoisonedContext, self_test
+from vl_kernels import ALL_GRAPHS, GraphKind, KernelError, Kernels, KernelTrial, PoisonedContext, self_test
 from vl_kernels.device import device_name
 
 _OPERATION, _GRAPHS = "step", "cuda_graphs"
@@ -40,7 +40,7 @@ def choose_kernels(
                 kernel_shapes(model),
                 attention_backend=backend,
                 excluded=channel.excluded,
-                on_trial=channel.announce,
+                announce=channel.announce,
             )
         except PoisonedContext as error:
             raise CandidateCrashed(error.candidate_id, error.reason) from error
@@ -51,26 +51,39 @@ def choose_kernels(
     return chosen
 
 
-def capture_and_check_graphs(worker: Worker, capture: Capture, capturable: bool, channel: StartupChannel) -> bool:
+def capturable_graphs(kernels: dict[torch.dtype, Kernels], dtype: torch.dtype) -> frozenset[GraphKind]:
+    """In float16 the decoder and the vision encoder have kernels of their own."""
+    return kernels[dtype].capturable - {"vision"} | kernels[vision_dtype(dtype)].capturable & {"vision"}
+
+
+def capture_and_check_graphs(
+    worker: Worker, capture: Capture, capturable: frozenset[GraphKind], channel: StartupChannel
+) -> bool:
     """Leaves the worker with graphs that passed on every rank, or with none. Returns False if memory ran out."""
     trial, candidate_id = partial(KernelTrial, _OPERATION, _GRAPHS), f"{_OPERATION}/{_GRAPHS}"
+    kinds = capturable.intersection(*channel.all_gather(capturable))
+    uncapturable = f"a graph cannot replay a kernel of these steps: {', '.join(sorted(ALL_GRAPHS - kinds))}"
     if reason := channel.excluded.get(candidate_id):
         outcome = trial("failed", reason=reason)
-    elif not all(channel.all_gather(capturable)):
-        outcome = trial("unavailable", reason="a reference kernel is in use, which a graph cannot replay")
+    elif not kinds:
+        outcome = trial("unavailable", reason=uncapturable)
     else:
 
         def capture_and_compare() -> dict[str, float]:
-            worker.capture_graphs(capture)
+            if "vision" in kinds:
+                worker.encoder_runner.capture_graphs(capture)
+            if kinds >= ALL_GRAPHS - {"vision"}:
+                worker.model_runner.capture_graphs(capture)
             return graph_errors(worker)
 
         with channel.risky_trial(candidate_id):
             errors = unless_out_of_memory(capture_and_compare)
         if errors is None:
             return False
-        name, error = max((each for own in channel.all_gather(errors) for each in own.items()), key=lambda e: e[1])
+        every_error = (each for own in channel.all_gather(errors) for each in own.items())
+        name, error = max(every_error, key=lambda each: each[1], default=("", 0.0))
         if error <= _TOLERANCE[vision_dtype(worker.model.dtype)]:
-            outcome = trial("chosen", error=error)
+            outcome = trial("chosen", error=error, reason="" if kinds == ALL_GRAPHS else uncapturable)
         else:
             outcome = trial("failed", error=error, reason=f"the replay of {name} differs from the eager step")
             worker.drop_graphs()
@@ -88,7 +101,8 @@ def graph_errors(worker: Worker) -> dict[str, float]:
 
 def _decoder_errors(worker: Worker) -> Iterator[tuple[str, float]]:
     runner, graphs, model = worker.model_runner, worker.model_runner.graphs, worker.model
-    assert graphs
+    if not graphs:
+        return
     config, generator = model.config, torch.Generator().manual_seed(0)
     image = torch.randn((2, config.vision.outputs, config.width), generator=generator)
     worker.encoder_runner.embeddings[_IMAGE] = image.to(model.copier.device, model.dtype)

@@ -1,1 +1,1 @@
-"""Chooses a kernel for each operation. `table.py` lists the candidates, and `runner.py` tests and times them."""
+"""Chooses a kernel for each operation. `table.py` declares the operations, and `runner.py` chooses."""

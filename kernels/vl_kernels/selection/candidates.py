@@ -14,6 +14,21 @@ from vl_kernels.cpu.library import why_unavailable
 from vl_kernels.device import Platform, platform_of
 from vl_kernels.shapes import CUDNN_MASK_DIMS, ModelShapes
 
+# Stands in where kernels are chosen without a model. They then pick their own tiles at each launch.
+ANY_SHAPES = ModelShapes(
+    heads=1,
+    kv_heads=1,
+    head_dim=64,
+    hidden_size=64,
+    intermediate_size=64,
+    vision_heads=1,
+    vision_head_dim=64,
+    vision_hidden_size=64,
+    vision_intermediate_size=64,
+    vocab_size=64,
+    page_size=16,
+)
+
 
 @dataclass(frozen=True)
 class KernelTarget:
@@ -66,7 +81,7 @@ def triton(path: str, tiles: str | None = None) -> CandidateSource:
             return []
         if find_spec("triton") is None:
             return [KernelCandidate("triton", path, True, unavailable="Triton is not installed")]
-        if tiles is None or target.platform == "interpreter":
+        if tiles is None or target.platform == "interpreter" or target.shapes is ANY_SHAPES:
             return [KernelCandidate("triton", path, True)]
         from vl_kernels.gpu.tiles import tiles_for
 
@@ -78,7 +93,8 @@ def triton(path: str, tiles: str | None = None) -> CandidateSource:
 
 def numba(path: str, any_dtype: bool = False) -> CandidateSource:
     def candidates(target: KernelTarget) -> list[KernelCandidate]:
-        if target.platform != "cpu" or not (any_dtype or target.dtype == torch.float32):
+        on_cpu = target.platform == target.device.type == "cpu"  # and not on the meta device
+        if not on_cpu or not (any_dtype or target.dtype == torch.float32):
             return []
         return [KernelCandidate("numba", f"vl_kernels.{path}", False, unavailable=why_unavailable())]
 

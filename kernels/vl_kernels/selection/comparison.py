@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -17,12 +17,22 @@ MAX_ERROR = 4  # epsilons, in any one value. This catches a wrong key, slot or r
 MAX_RMS_ERROR = 1  # epsilons, over a whole result, where roundings average to under a half. This catches a small bias
 
 NamedTensors = dict[str, Tensor]
-# Runs a kernel, and raises if it is wrong. Returns its largest relative error, if the check measures one.
-KernelCheck = Callable[[Any], float | None]
+
+
+class KernelCheck(Protocol):
+    def __call__(self, kernel: Any, repeats: int = 0) -> float | None:
+        """Raises if the kernel is wrong, or if a repeat gives other bits. Returns its largest relative error."""
 
 
 class WrongResult(Exception):
     """A kernel ran, and its result differs from the reference kernel's by more than rounding."""
+
+
+def require_equal_bits(again: NamedTensors, first: NamedTensors) -> None:
+    """A race between a kernel's threads may stay within the limits on a small case, and exceed them on a large one."""
+    for name, tensor in first.items():
+        if not torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (again[name], tensor))):
+            raise WrongResult(f"{name} differs between two runs on the same inputs")
 
 
 def compare_rounded(actual: NamedTensors, expected: NamedTensors, dtype: torch.dtype) -> float:
@@ -60,9 +70,13 @@ class KernelCase:
         """The reference runs once, now, in float32 on the same rounded inputs."""
         expected = self.call(reference, *_copied(self.inputs, _widened))
 
-        def check(kernel: Any) -> float:
+        def check(kernel: Any, repeats: int = 0) -> float:
             try:
-                return compare_rounded(self.call(kernel, *self.inputs_on(target.device)), expected, target.dtype)
+                first = self.call(kernel, *self.inputs_on(target.device))
+                error = compare_rounded(first, expected, target.dtype)
+                for _ in range(repeats):
+                    require_equal_bits(self.call(kernel, *self.inputs_on(target.device)), first)
+                return error
             except WrongResult as wrong:
                 raise WrongResult(f"{self.name}: {wrong}") from None
 

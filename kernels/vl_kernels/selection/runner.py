@@ -1,11 +1,10 @@
-"""The kernel self-test: runs each operation's candidates against its reference, and keeps the best that passes."""
+"""Chooses each operation's kernel: the best candidate that passes the self-test, or without one, the first."""
 
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from pkgutil import resolve_name
 from types import MappingProxyType
@@ -14,14 +13,28 @@ from typing import Any
 import torch
 
 from vl_kernels.device import device_name, is_usable
-from vl_kernels.interface import Kernels
 from vl_kernels.report import ATTENTION_BACKENDS, KernelError, KernelTrial, PoisonedContext, SelfTestReport
 from vl_kernels.selection import table, timing
-from vl_kernels.selection.candidates import KernelCandidate, KernelTarget
+from vl_kernels.selection.candidates import ANY_SHAPES, KernelCandidate, KernelTarget
 from vl_kernels.selection.comparison import KernelCase, KernelCheck, WrongResult
+from vl_kernels.selection.operation import ChosenKernel, Operation
+from vl_kernels.selection.table import Kernels
 from vl_kernels.shapes import ModelShapes
 
 MAX_REASON = 300  # characters. A compiler's error can quote a whole kernel
+# How often a case is run again, to give the same bits. The interpreter runs one program at a time, so it has no races.
+REPEATS = {"cuda": 3, "cpu": 1, "interpreter": 0}
+
+
+def select_kernels(device: torch.device, dtype: torch.dtype | None = None) -> Kernels:
+    """Each operation's first candidate, untested, for tests and benchmarks. Without `dtype`, one for every type."""
+    target = KernelTarget(device, dtype or torch.float16, ANY_SHAPES)  # no candidate is for float16 alone
+    chosen = {}
+    for name, operation in table.OPERATIONS.items():
+        usable = (each for each in operation.candidates_for(target) if not (each.unavailable or each.takes_fallback))
+        first = next(usable, operation.reference)
+        chosen[name] = ChosenKernel(first, first.load(), first.capturable)
+    return Kernels(chosen)
 
 
 def self_test(
@@ -31,11 +44,11 @@ def self_test(
     *,
     attention_backend: str = "auto",
     excluded: Mapping[str, str] = MappingProxyType({}),
-    on_trial: Callable[[str], None] = lambda candidate_id: None,
+    announce: Callable[[str], None] = lambda candidate_id: None,
 ) -> tuple[Kernels, SelfTestReport]:
     """Chooses kernels that are right on this device at these shapes. Call it on the thread that will run them.
 
-    `on_trial` gets a candidate's id before that candidate runs, so that a supervisor knows which one crashed or hung.
+    `announce` gets a candidate's id before that candidate runs, so that a supervisor knows which one crashed or hung.
     `excluded` maps the ids of such candidates to the reason; they are reported as failed, and are not run.
 
     Raises KernelError if an operation has no working kernel or a pinned backend does not work, and PoisonedContext
@@ -45,31 +58,21 @@ def self_test(
         raise ValueError(f"attention_backend must be one of {', '.join(ATTENTION_BACKENDS)}, not {attention_backend!r}")
     started, target = time.perf_counter(), KernelTarget(device, dtype, shapes)
     times = timing.TimingCache(target)
-    chosen: dict[str, _LoadedKernel] = {}
+    chosen: dict[str, ChosenKernel] = {}
     trials: list[KernelTrial] = []
     with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         for name, operation in table.OPERATIONS.items():
             if not operation.needed(target):
                 continue
-            selector = _KernelSelector(name, operation, target, times, excluded, on_trial)
+            selector = _KernelSelector(name, operation, target, times, excluded, announce)
             chosen[name] = selector.choose(attention_backend if attention_backend in operation.backends else None)
             trials += selector.trials.values()
             del selector  # and its cases, which on a GPU are large
     if device.type == "cuda":
         torch.cuda.empty_cache()
-    capturable = all(choice.capturable for choice in chosen.values())
-    kernels = table.assemble({name: choice.kernel for name, choice in chosen.items()}, capturable)
     dtype_name = str(dtype).removeprefix("torch.")
-    return kernels, SelfTestReport(device_name(device), dtype_name, tuple(trials), time.perf_counter() - started)
-
-
-@dataclass(frozen=True)
-class _LoadedKernel:
-    """A candidate that has passed its cases."""
-
-    candidate: KernelCandidate
-    kernel: Any
-    capturable: bool
+    report = SelfTestReport(device_name(device), dtype_name, tuple(trials), time.perf_counter() - started)
+    return Kernels(chosen), report
 
 
 class _KernelSelector:
@@ -78,23 +81,23 @@ class _KernelSelector:
     def __init__(
         self,
         name: str,
-        operation: table.KernelOperation,
+        operation: Operation[Any],
         target: KernelTarget,
         times: timing.TimingCache,
         excluded: Mapping[str, str],
-        on_trial: Callable[[str], None],
+        announce: Callable[[str], None],
     ) -> None:
         self.trials: dict[str, KernelTrial] = {}  # by the candidate's name
         self._name, self._operation, self._target = name, operation, target
-        self._times, self._excluded, self._on_trial = times, excluded, on_trial
-        self._passed: dict[str, _LoadedKernel] = {}
+        self._times, self._excluded, self._announce = times, excluded, announce
+        self._passed: dict[str, ChosenKernel] = {}
         self._checks: list[KernelCheck] = []
         self._timing_cases: list[KernelCase] = []
         self._large_cases_failed = False
 
-    def choose(self, pinned: str | None) -> _LoadedKernel:
+    def choose(self, pinned: str | None) -> ChosenKernel:
         operation = self._operation
-        candidates = operation.candidates_for(self._target)
+        candidates = list(operation.candidates_for(self._target))
         if pinned:  # a vendor's kernel still needs Triton's as its fallback
             candidates = [each for each in candidates if pinned != "reference" and each.backend in (pinned, "triton")]
         self._prepare_cases(timed=sum(not candidate.unavailable for candidate in candidates) > 1)
@@ -132,7 +135,7 @@ class _KernelSelector:
             judge = dataclasses.replace(reference, name="timing-reference")
             self._large_cases_failed = not self._attempt(judge, add_timing_cases)
 
-    def _best(self, candidates: list[KernelCandidate], fallback: _LoadedKernel | None = None) -> _LoadedKernel | None:
+    def _best(self, candidates: list[KernelCandidate], fallback: ChosenKernel | None = None) -> ChosenKernel | None:
         """The fastest that passes, or the first that passes if there is nothing to time."""
         if self._timing_cases and len(candidates) > 1:
             seconds = {candidate.name: self._seconds(candidate, fallback) for candidate in candidates}
@@ -142,20 +145,22 @@ class _KernelSelector:
                 return loaded
         return None
 
-    def _check(self, candidate: KernelCandidate, fallback: _LoadedKernel | None) -> _LoadedKernel | None:
+    def _check(self, candidate: KernelCandidate, fallback: ChosenKernel | None) -> ChosenKernel | None:
         def run_cases() -> None:
             kernel = candidate.load(fallback and fallback.kernel)
-            errors = [error for check in self._checks if (error := check(kernel)) is not None]
+            # The last resort need only be right: some of torch's operators sum in no fixed order on a GPU.
+            repeats = 0 if candidate is self._operation.reference else REPEATS[self._target.platform]
+            errors = [error for check in self._checks if (error := check(kernel, repeats)) is not None]
             delegate = fallback if candidate.takes_fallback else None
             capturable = candidate.capturable and (delegate is None or delegate.capturable)
-            self._passed[candidate.name] = _LoadedKernel(candidate, kernel, capturable)
+            self._passed[candidate.name] = ChosenKernel(candidate, kernel, capturable)
             self._record(candidate, status="passed", error=max(errors, default=None))
 
         if candidate.name not in self._passed:
             self._attempt(candidate, run_cases)
         return self._passed.get(candidate.name)
 
-    def _seconds(self, candidate: KernelCandidate, fallback: _LoadedKernel | None) -> float:
+    def _seconds(self, candidate: KernelCandidate, fallback: ChosenKernel | None) -> float:
         """Infinite for a candidate that is out. One whose time is cached is not run until it comes first."""
 
         def measure(kernel: Any) -> None:
@@ -183,7 +188,7 @@ class _KernelSelector:
         """Runs `action`, unless the candidate is out already. If that raises, the candidate has failed."""
         if self._is_out(candidate):
             return False
-        self._on_trial(self._id(candidate))
+        self._announce(self._id(candidate))
         try:
             action()
             if self._target.device.type == "cuda":

@@ -1,20 +1,24 @@
-"""The table of operations: for each its reference kernel, its test cases, and its candidates in order of preference.
+"""Every operation that the model and the sampler call, each declared once: its contract, cases and candidates.
 
-A kernel is named as "module:attribute" within vl_kernels, and is looked up when it is tried.
+A kernel is named as "module:attribute" within vl_kernels, and is imported when it is tried.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
-from vl_kernels import attention, cpu
-from vl_kernels.interface import Kernels
-from vl_kernels.reference import lora, rotary
+from torch import Tensor
+
+from vl_kernels import attention
+from vl_kernels.attention import PagedKernel, VisionKernel
+from vl_kernels.batch import Int8Pages, PagedBatch, Pages, QKNorm, Segments
+from vl_kernels.linear import Linear
+from vl_kernels.lora import AddLora
+from vl_kernels.quantized import PrepareQuantized
+from vl_kernels.sampling_interface import SamplingKernels
 from vl_kernels.selection import attention_cases, layer_cases, lora_cases, quantized_cases, sampling_cases
 from vl_kernels.selection.candidates import (
     CandidateSource,
-    KernelCandidate,
     KernelTarget,
     in_bfloat16_from,
     numba,
@@ -24,104 +28,105 @@ from vl_kernels.selection.candidates import (
     triton,
     vendor,
 )
-from vl_kernels.selection.comparison import KernelCase
+from vl_kernels.selection.operation import ALL_GRAPHS, DECODER_GRAPHS, VISION_GRAPHS, ChosenKernel, Operation
 from vl_kernels.shapes import WeightKind
-
-
-@dataclass(frozen=True)
-class KernelOperation:
-    reference: KernelCandidate  # the judge of the candidates, and the last resort
-    cases: Callable[[KernelTarget], Iterable[KernelCase | sampling_cases.SamplingCase]]
-    candidates: tuple[CandidateSource, ...]
-    # With these, the fastest candidate on a GPU is chosen, not the first. They are checked too.
-    timing_cases: Callable[[KernelTarget], Iterable[KernelCase]] | None = None
-    backends: tuple[str, ...] = ()  # the values of `attention_backend` that pin this operation
-    needed: Callable[[KernelTarget], bool] = lambda target: True  # if not, it is neither tested nor reported
-
-    def candidates_for(self, target: KernelTarget) -> list[KernelCandidate]:
-        return [candidate for source in self.candidates for candidate in source(target)]
-
 
 _PACKED_PRODUCT = triton("gpu.quantized_linear:PackedLinear")
 
 
-def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> KernelOperation:
+def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> Operation[PrepareQuantized]:
     def needed(target: KernelTarget) -> bool:
         return any(each.kind == kind for each in target.shapes.weight_formats)
 
     on_cpu = numba("cpu.linear:prepare_quantized", any_dtype=True), torch_on_cpu("quantized:prepare_dequantized")
     judge = reference("reference.quantized_linear:prepare_quantized")
-    return KernelOperation(
-        judge,
-        partial(quantized_cases.product, kind),
-        candidates + on_cpu,
-        needed=needed,
-    )
+    return Operation(judge, partial(quantized_cases.product, kind), candidates + on_cpu, needed=needed)
 
 
-OPERATIONS = {
-    "rms_norm": KernelOperation(
+class Kernels:
+    """T is tokens, P patches, H query heads, KV key heads and D the head dimension. Inputs are contiguous."""
+
+    # (x [T, W], weight, eps) -> y
+    rms_norm = Operation[Callable[[Tensor, Tensor, float], Tensor]](
         reference("reference.norm:rms_norm"),
         layer_cases.rms_norm,
         (triton("gpu.norm:rms_norm"), numba("cpu.rows:rms_norm")),
-    ),
-    "add_rms_norm": KernelOperation(
+    )
+    # (x, residual, weight, eps) -> (rms_norm(residual + x), residual + x). residual is overwritten.
+    add_rms_norm = Operation[Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]](
         reference("reference.norm:add_rms_norm"),
         layer_cases.add_rms_norm,
         (triton("gpu.norm:add_rms_norm"), numba("cpu.rows:add_rms_norm")),
-    ),
-    "swiglu": KernelOperation(
+    )
+    # (gate_up [T, 2 I]) -> silu(gate) * up [T, I]. gate_up is overwritten.
+    swiglu = Operation[Callable[[Tensor], Tensor]](
         reference("reference.activation:swiglu"),
         layer_cases.swiglu,
         (triton("gpu.activation:swiglu"), numba("cpu.rows:swiglu")),
-    ),
-    "gelu_tanh": KernelOperation(
+    )
+    # (x [T, W]) -> GELU of x, in its approximation by tanh. x is overwritten.
+    gelu_tanh = Operation[Callable[[Tensor], Tensor]](
         reference("reference.activation:gelu_tanh"),
         layer_cases.gelu_tanh,
         (numba("cpu.rows:gelu_tanh"), torch_library("reference.activation:gelu_tanh")),
-    ),
-    "rope_and_cache": KernelOperation(
+        graphs=VISION_GRAPHS,
+    )
+    # (qkv [T, (H + 2 KV) D], cos, sin: float32 [T, D / 2], slots: int64 [T], k_cache, v_cache, norm) -> q [T, H, D]
+    # Normalises q and k if there is a norm, rotates them, and writes k and v to their slots; a slot of -1 writes
+    # nothing. qkv is overwritten.
+    rope_and_cache = Operation[Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, QKNorm | None], Tensor]](
         reference("reference.rotary:rope_and_cache", capturable=False),
         layer_cases.rope_and_cache,
         (triton("gpu.rotary:rope_and_cache"), numba("cpu.rows:rope_and_cache")),
-    ),
-    "rope_and_quantize": KernelOperation(
+        graphs=DECODER_GRAPHS,
+    )
+    # The same for an 8-bit cache, with key_ranges before the norm: float32 [2, KV, D], centres and widths. It stores
+    # (k - centre) / width and returns q * width. That adds a constant to a query's scores, which softmax ignores.
+    rope_and_quantize = Operation[
+        Callable[[Tensor, Tensor, Tensor, Tensor, Int8Pages, Int8Pages, Tensor, QKNorm | None], Tensor]
+    ](
         reference("reference.rotary:rope_and_quantize", capturable=False),
         quantized_cases.rope_and_quantize,
         (triton("gpu.rotary:rope_and_quantize"),),
+        graphs=DECODER_GRAPHS,
         needed=lambda target: target.shapes.int8_kv_cache,
-    ),
-    "vision_rope": KernelOperation(
+    )
+    # (qkv [P, 3, H, D], cos, sin: float32 [P, D / 2]). Rotates q and k in place.
+    vision_rope = Operation[Callable[[Tensor, Tensor, Tensor], None]](
         reference("reference.rotary:vision_rope"),
         layer_cases.vision_rope,
         (triton("gpu.rotary:vision_rope"), numba("cpu.rows:vision_rope")),
-    ),
-    "linear": KernelOperation(
+        graphs=VISION_GRAPHS,
+    )
+    # (weight [out, in], bias) -> the layer, as a function of [T, in]
+    prepare_linear = Operation[Callable[[Tensor, Tensor | None], Linear]](
         reference("reference.linear:prepare_linear"),
         layer_cases.linear,
         (numba("cpu.linear:prepare_linear"), torch_library("linear:prepare_linear")),
-    ),
-    "int4_linear": _quantized_linear(
+    )
+    int4_linear = _quantized_linear(
         "int4", _PACKED_PRODUCT, in_bfloat16_from((8, 0), "torch", "vendor.int4:prepare_quantized")
-    ),
-    "int8_linear": _quantized_linear("int8", _PACKED_PRODUCT),
-    "fp8_linear": _quantized_linear(
+    )
+    int8_linear = _quantized_linear("int8", _PACKED_PRODUCT)
+    fp8_linear = _quantized_linear(
         "fp8", in_bfloat16_from((8, 9), "scaled_mm", "gpu.fp8_linear:prepare_quantized"), _PACKED_PRODUCT
-    ),
-    "add_lora": KernelOperation(
+    )
+    add_lora = Operation[AddLora](
         reference("reference.lora:add_lora", capturable=False),
         lora_cases.add_lora,
         (triton("gpu.lora:add_lora"), numba("cpu.lora:add_lora")),
+        graphs=frozenset({"adapter"}),
         needed=lambda target: target.shapes.adapters,
-    ),
-    "decode_attention": KernelOperation(
+    )
+    decode_attention = Operation[PagedKernel](
         reference("reference.paged_attention:decode_attention", capturable=False),
         attention_cases.decode,
         (triton("gpu.paged_attention:decode_attention", tiles="decode"), numba("cpu.paged_attention:decode_attention")),
-        attention_cases.decode_timing,
+        graphs=DECODER_GRAPHS,
+        timing_cases=attention_cases.decode_timing,
         backends=("triton", "reference"),
-    ),
-    "prefill_attention": KernelOperation(
+    )
+    prefill_attention = Operation[PagedKernel](
         reference("reference.paged_attention:prefill_attention", capturable=False),
         attention_cases.prefill,
         (
@@ -130,16 +135,18 @@ OPERATIONS = {
             vendor("vendor.cudnn:prefill_attention", warm_up="warm_up_prefill"),
             numba("cpu.paged_attention:prefill_attention"),
         ),
-        attention_cases.prefill_timing,
+        graphs=frozenset({"mixed"}),
+        timing_cases=attention_cases.prefill_timing,
         backends=("triton", "flash", "cudnn", "reference"),
-    ),
-    "window_attention": KernelOperation(
+    )
+    window_attention = Operation[VisionKernel](
         reference("reference.vision_attention:vision_attention", capturable=False),
         attention_cases.window,
         (triton("gpu.vision_attention:window_attention"), numba("cpu.vision_attention:vision_attention")),
+        graphs=VISION_GRAPHS,
         backends=("triton", "reference"),
-    ),
-    "full_attention": KernelOperation(
+    )
+    full_attention = Operation[VisionKernel](
         reference("reference.vision_attention:vision_attention", capturable=False),
         attention_cases.full,
         (
@@ -148,35 +155,42 @@ OPERATIONS = {
             vendor("vendor.cudnn:full_attention", vision=True, warm_up="warm_up_full"),
             numba("cpu.vision_attention:vision_attention"),
         ),
-        attention_cases.full_timing,
+        graphs=VISION_GRAPHS,
+        timing_cases=attention_cases.full_timing,
         backends=("triton", "flash", "cudnn", "reference"),
-    ),
+    )
     # Its three stages pass data of their own, so they are chosen together.
-    "sampling": KernelOperation(
+    sampling = Operation[SamplingKernels](
         reference("sampling:REFERENCE_SAMPLING_KERNELS"),
         sampling_cases.sampling,
         (triton("gpu.sampling:KERNELS"),),
-    ),
-}
-
-
-def assemble(chosen: Mapping[str, Any], capturable: bool) -> Kernels:
-    """The set that the model calls, from a kernel for each operation that is needed."""
-    quantized = {kind: chosen[f"{kind}_linear"] for kind in get_args(WeightKind) if f"{kind}_linear" in chosen}
-    return Kernels(
-        rope_and_cache=chosen["rope_and_cache"],
-        rope_and_quantize=chosen.get("rope_and_quantize", rotary.rope_and_quantize),
-        paged_attention=partial(attention.paged_attention, chosen["decode_attention"], chosen["prefill_attention"]),
-        vision_rope=chosen["vision_rope"],
-        vision_attention=partial(attention.vision_attention, chosen["window_attention"], chosen["full_attention"]),
-        rms_norm=chosen["rms_norm"],
-        add_rms_norm=chosen["add_rms_norm"],
-        swiglu=chosen["swiglu"],
-        gelu_tanh=chosen["gelu_tanh"],
-        prepare_linear=chosen["linear"],
-        prepare_quantized=quantized,
-        add_lora=chosen.get("add_lora", lora.add_lora),
-        sampling=chosen["sampling"],
-        capturable=capturable,
-        prefers_packed=set(quantized.values()) == {cpu.linear.prepare_quantized},
+        graphs=frozenset(),
     )
+
+    def __init__(self, chosen: Mapping[str, ChosenKernel]) -> None:
+        """`chosen` is by operation. `select_kernels` and `self_test` make it."""
+        self.chosen = chosen
+        for name, choice in chosen.items():
+            setattr(self, name, choice.kernel)
+        uncapturable = (OPERATIONS[name].graphs for name, choice in chosen.items() if not choice.capturable)
+        self.capturable = ALL_GRAPHS.difference(*uncapturable)
+
+        quantized = {kind: chosen[f"{kind}_linear"] for kind in get_args(WeightKind) if f"{kind}_linear" in chosen}
+        # By the kind of weight. If it is empty, a quantised matrix is dequantised as it is loaded.
+        self.prepare_quantized: Mapping[str, PrepareQuantized] = {kind: each.kernel for kind, each in quantized.items()}
+        # Whether packed weights are multiplied as fast as dense ones for any number of rows. If so, a quantised head
+        # and a quantised vision encoder stay packed too.
+        self.prefers_packed = {each.candidate.backend for each in quantized.values()} == {"numba"}
+
+    def paged_attention(self, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> Tensor:
+        """q [T, H, D], with any token stride -> [T, H D]. Causal; the cache holds this step too."""
+        return attention.paged_attention(self.decode_attention, self.prefill_attention, q, k_cache, v_cache, batch)
+
+    def vision_attention(self, qkv: Tensor, segments: Segments) -> Tensor:
+        """qkv [P, 3, H, D] -> [P, H D]"""
+        return attention.vision_attention(self.window_attention, self.full_attention, qkv, segments)
+
+
+OPERATIONS: dict[str, Operation[Any]] = {
+    name: each for name, each in vars(Kernels).items() if isinstance(each, Operation)
+}

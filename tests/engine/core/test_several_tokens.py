@@ -12,7 +12,7 @@ from testbed.harness import Harness, user
 from testbed.standins import picture
 from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.protocol.messages import Abort
-from vl_kernels import cpu, select_kernels
+from vl_kernels import select_kernels
 
 CONVERSATIONS = [[user(picture(1, 112, 84), "What is this?")], [user("Tell me about the harbour.")], [user("Hello")]]
 PARAMS = SamplingParams(seed=4, max_tokens=45, ignore_eos=True, top_p=0.9, frequency_penalty=0.5, logprobs=1)
@@ -99,7 +99,7 @@ def test_tokens_and_logprobs_are_the_same_with_any_drafts_and_no_page_leaks(tiny
 
 
 def test_with_the_numba_kernels_drafts_do_not_move_a_logprob_by_one_bit(tiny_checkpoint, alone):
-    if select_kernels(torch.device("cpu"), torch.float32).paged_attention is not cpu.KERNELS.paged_attention:
+    if select_kernels(torch.device("cpu"), torch.float32).chosen["decode_attention"].candidate.backend != "numba":
         pytest.skip("this machine does not run the Numba kernels")
     harness = harness_of(tiny_checkpoint)
     for request in REQUESTS[1:7:2]:  # `alone` has run them, so both runs find the same prefix in the cache

@@ -14,6 +14,7 @@ from vl_engine.lora.store import AdapterStore
 from vl_engine.worker import graphs, self_test
 from vl_engine.worker.input_layout import split
 from vl_engine.worker.startup_channel import StartupChannel
+from vl_kernels import ALL_GRAPHS
 
 CONVERSATIONS = [[user("Hi")], [user(picture(1, 140, 56), "What?")]]  # the picture has two windows
 SETTINGS = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_num_batched_patches": 256, "async_scheduling": True}
@@ -132,7 +133,7 @@ def test_the_self_test_catches_a_faulty_graph_and_eager_steps_take_over(
     monkeypatch.setattr(graphs, "vision_buckets", lambda _: [])
     harness, (supervisor, rank) = Harness(tiny_checkpoint, **SETTINGS), multiprocessing.Pipe()
     channel = StartupChannel(0, rank, [], {})
-    assert self_test.capture_and_check_graphs(harness.worker, record, True, channel)
+    assert self_test.capture_and_check_graphs(harness.worker, record, ALL_GRAPHS, channel)
     *_, report = (supervisor.recv() for _ in range(3))
     assert channel.failures == {("step", "cuda_graphs")} and "the replay of a decode step" in report.warnings[0]
     assert_matches(harness.answer(CONVERSATIONS[0], greedy(4)), references[0])

@@ -15,6 +15,7 @@ from vl_engine.protocol.startup import CandidateCrashed
 from vl_engine.worker.input_layout import StepShape
 from vl_engine.worker.self_test import capture_and_check_graphs
 from vl_engine.worker.startup_channel import StartupChannel
+from vl_kernels import ALL_GRAPHS
 
 
 def test_the_recorder_replays_graphs_rightly_and_exposes_planted_faults(request):
@@ -67,13 +68,21 @@ def test_a_capture_that_raises_asks_for_a_restart_without_graphs(tiny_checkpoint
 
     worker = Harness(tiny_checkpoint).worker
     with pytest.raises(CandidateCrashed) as crash:
-        capture_and_check_graphs(worker, capture, True, channel)
+        capture_and_check_graphs(worker, capture, ALL_GRAPHS, channel)
     channel.excluded = {crash.value.candidate_id: crash.value.reason}
-    assert capture_and_check_graphs(worker, capture, True, channel)
+    assert capture_and_check_graphs(worker, capture, ALL_GRAPHS, channel)
     assert (worker.model_runner.graphs, channel.failures) == (None, {("step", "cuda_graphs")})
 
 
 def test_kernels_that_read_the_device_get_no_graphs_and_no_warning(tiny_checkpoint, channel):
     worker = Harness(tiny_checkpoint).worker
-    assert capture_and_check_graphs(worker, lambda run: run, False, channel)
+    assert capture_and_check_graphs(worker, lambda run: run, frozenset(), channel)
     assert (worker.model_runner.graphs, channel.failures) == (None, set())
+
+
+@pytest.mark.parametrize("lost", ["vision", "decode"])
+def test_a_fallback_turns_off_only_the_graphs_that_hold_it(tiny_checkpoint, channel, lost):
+    worker = Harness(tiny_checkpoint, max_num_seqs=2, max_num_batched_tokens=32, max_num_batched_patches=256).worker
+    assert capture_and_check_graphs(worker, lambda run: run, ALL_GRAPHS - {lost}, channel)
+    captured = {"vision": worker.encoder_runner.graphs, "decode": worker.model_runner.graphs}
+    assert [kind for kind, graphs in captured.items() if not graphs] == [lost]

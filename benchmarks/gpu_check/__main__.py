@@ -1,4 +1,4 @@
-"""Checks and times the kernels and the engine on a GPU, within 8 minutes, and writes the results."""
+"""Checks and times the kernels and the engine on a GPU, within 9 minutes, and writes the results."""
 
 import argparse
 import json
@@ -9,50 +9,21 @@ from collections.abc import Callable
 from contextlib import closing
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from benchmarks.gpu_check.runner import StageRunner
 from benchmarks.gpu_check.sizes import SIZES
+from benchmarks.gpu_check.stages import COLD_START_S, DEFAULT_GROUP, STAGES, TIME_LIMIT_S
 from benchmarks.machine import describe_machine
-
-
-class CheckStage(NamedTuple):
-    estimate_s: int  # on an H100, when the stages before it have compiled their kernels
-    group: str | None = None  # neighbours of one group share a process, and the engines that it has started
-    default: bool = True  # the others run when `--stages` names them
-
-
-# Each stage is a module of this package. Correctness comes first, so that the time limit can only cost timings.
-STAGES = {
-    "demo": CheckStage(50),
-    "parity": CheckStage(75, "small model"),
-    "tensor_parallel": CheckStage(35, "small model"),
-    "sampling": CheckStage(20),
-    "kernel_tests": CheckStage(70),
-    "l4": CheckStage(45),
-    "self_test": CheckStage(30, "7B"),
-    "graphs": CheckStage(20, "7B"),
-    "speculation": CheckStage(10, "7B"),
-    "memory": CheckStage(10, "7B"),
-    "out_of_memory": CheckStage(10, "7B"),
-    "engine": CheckStage(80, "7B"),
-    "floors": CheckStage(10, "timings"),
-    "kernel_times": CheckStage(25, "timings", default=False),
-    "generate": CheckStage(50, default=False),
-    "quantized_kernels": CheckStage(120, default=False),
-    "quantized_engine": CheckStage(150, default=False),
-    "qwen3": CheckStage(200, default=False),
-    "lora": CheckStage(90, default=False),
-}
-TIME_LIMIT_S = 465
-COLD_START_S = 90  # a stage that is run alone must first compile the kernels and start its engine
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("gpu_check.json"), help="default: %(default)s")
     parser.add_argument("--toy", action="store_true", help="run at toy size on the CPU, to test the check itself")
-    parser.add_argument("--stages", nargs="+", choices=STAGES, metavar="STAGE", help="run only these, of: %(choices)s")
+    part, groups = parser.add_mutually_exclusive_group(), dict.fromkeys(stage.group for stage in STAGES.values())
+    part.add_argument("--group", choices=groups, help=f"default: {DEFAULT_GROUP}, or with --toy all of them")
+    part.add_argument("--stages", nargs="+", choices=STAGES, metavar="STAGE", help="run only these, of: %(choices)s")
     parser.add_argument("--time-limit", type=float, default=TIME_LIMIT_S, metavar="S", help="default: %(default)s")
     args = parser.parse_args()
     deadline = time.monotonic() + args.time_limit
@@ -62,7 +33,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     size = "toy" if args.toy else "7b"
-    wanted = args.stages or [name for name, stage in STAGES.items() if stage.default or args.toy]
+    group = args.group or (None if args.toy else DEFAULT_GROUP)
+    wanted = args.stages or [name for name, stage in STAGES.items() if group in (None, stage.group)]
     names = [name for name in STAGES if name in wanted]
     stages: dict[str, Any] = {name: {"status": "not run", "results": {}} for name in names}
     report = {"size": size, "machine": machine, "stages": stages}
@@ -82,15 +54,15 @@ def main() -> int:
             stage = STAGES[name]
             own_limit_s = (2 * stage.estimate_s + COLD_START_S) * max(args.time_limit / TIME_LIMIT_S, 1)
             # A new process frees the GPU's memory. On a CPU it would only import torch again.
-            group = "toy" if args.toy else stage.group or name
-            run_stage(runner, name, group, min(own_limit_s, left_s), stages[name], save)
+            process = "toy" if args.toy else stage.process or name
+            run_stage(runner, name, process, min(own_limit_s, left_s), stages[name], save)
 
     print(summary(report), f"Wrote {args.output}", sep="\n")
     return int(any(stage["status"] not in ("passed", "skipped") for stage in stages.values()))
 
 
 def run_stage(
-    runner: StageRunner, name: str, group: str, limit_s: float, record: dict[str, Any], save: Callable[[], None]
+    runner: StageRunner, name: str, process: str, limit_s: float, record: dict[str, Any], save: Callable[[], None]
 ) -> None:
     """Fills in the stage's record, and saves it after every result."""
 
@@ -102,7 +74,7 @@ def run_stage(
     print(f"== {name}", flush=True)
     started, record["status"] = time.monotonic(), "unfinished"
     save()
-    record["status"] = runner.run(f"{__package__}.{name}", group, limit_s, keep)
+    record["status"] = runner.run(f"{__package__}.{name}", process, limit_s, keep)
     record["seconds"] = round(time.monotonic() - started, 1)
     save()
     print(f"== {name} {record['status']} after {record['seconds']:.0f} s", flush=True)

@@ -17,18 +17,18 @@ _EXIT_TIMEOUT_S = 10
 
 
 class StageRunner:
-    """It has one child at a time. A stage that raises, crashes or hangs ends it, and so does a change of group."""
+    """It has one child at a time. A stage ends it if it raises, crashes, hangs or names another process."""
 
     def __init__(self, size: str) -> None:
         self._size = size
-        self._group: str | None = None  # of the running child
+        self._name: str | None = None  # of the running child
         self._cleanup = ExitStack()
 
-    def run(self, module: str, group: str, limit_s: float, keep: Callable[[str, dict[str, Any]], None]) -> str:
+    def run(self, module: str, process: str, limit_s: float, keep: Callable[[str, dict[str, Any]], None]) -> str:
         """Gives each result to `keep` as it arrives, and returns the stage's status."""
         deadline, status = time.monotonic() + limit_s, "passed"
-        if group != self._group:
-            self._start(group)
+        if process != self._name:
+            self._start(process)
         try:
             self._connection.send(module)
             while (left_s := deadline - time.monotonic()) > 0 and self._connection.poll(left_s):
@@ -48,10 +48,10 @@ class StageRunner:
         return status
 
     def close(self) -> None:
-        self._group = None
+        self._name = None
         self._cleanup.close()
 
-    def _start(self, group: str) -> None:
+    def _start(self, name: str) -> None:
         self.close()
         # The child's files go with it. So do the self-test's cached times, so that every candidate is run again.
         scratch = self._cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -71,7 +71,7 @@ class StageRunner:
                 command, cwd=ROOT, env=environment, pass_fds=[theirs.fileno()], start_new_session=True
             )
         self._cleanup.callback(self._kill)
-        self._group = group
+        self._name = name
 
     def _kill(self) -> None:
         """With the engines' ranks. They hold the GPU's memory until they have exited, which the next stage needs."""

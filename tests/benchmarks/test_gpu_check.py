@@ -16,6 +16,7 @@ from benchmarks.gpu_check import answers, memory, self_test, tensor_parallel
 from benchmarks.gpu_check.floors import floors
 from benchmarks.gpu_check.runner import ROOT, StageRunner
 from benchmarks.gpu_check.sizes import SIZES
+from benchmarks.gpu_check.stages import COLD_START_S, DEFAULT_GROUP, STAGES, TIME_LIMIT_S, CheckStage
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_kernels import KernelTrial
 
@@ -83,7 +84,7 @@ def whole_check(tmp_path, monkeypatch):
     """Runs the check on scripted stages, and returns its exit status and its stages."""
 
     def run(names, *options):
-        monkeypatch.setattr(check, "STAGES", dict.fromkeys(names, check.CheckStage(60)))
+        monkeypatch.setattr(check, "STAGES", dict.fromkeys(names, CheckStage("headline", 60)))
         monkeypatch.setattr(check, "__package__", "scripted")
         monkeypatch.setattr(check.signal, "signal", lambda *_: None)
         monkeypatch.setattr(sys, "argv", ["gpu_check", "--toy", "--output", str(tmp_path / "check.json"), *options])
@@ -120,7 +121,8 @@ def test_killing_the_check_loses_no_result_and_leaves_no_process(script, tmp_pat
     output = tmp_path / "check.json"
     program = (
         "from benchmarks.gpu_check import __main__ as check; check.__package__ = 'scripted';"
-        "check.STAGES = dict.fromkeys(['quick', 'slow', 'last'], check.CheckStage(60)); check.main()"
+        "from benchmarks.gpu_check.stages import CheckStage;"
+        "check.STAGES = dict.fromkeys(['quick', 'slow', 'last'], CheckStage('headline', 60)); check.main()"
     )
     command, environment = [sys.executable, "-c", program, "--toy", "--output", output], {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE) as process:
@@ -154,7 +156,7 @@ def test_a_skipped_stage_does_not_fail_the_check(script, whole_check):
     assert (code, {name: stage["status"] for name, stage in stages.items()}) == (0, {"absent": "skipped"})
 
 
-def test_stages_share_a_process_within_a_group_until_one_raises(script):
+def test_stages_share_a_process_until_one_raises(script):
     script("wrong", "yield 'second', {'ok': False}")
     script("raising", "1 / 0")
     pids = []
@@ -205,10 +207,17 @@ def test_answers_may_differ_by_rounding_and_part_only_at_a_tie(step, in_float32,
     assert verdicts == [in_float32, in_bfloat16]
 
 
-def test_the_stages_fit_in_eight_minutes():
-    assert (
-        sum(stage.estimate_s for stage in check.STAGES.values() if stage.default) <= check.TIME_LIMIT_S <= 8 * 60 - 15
-    )
+@pytest.mark.parametrize("group", sorted({stage.group for stage in STAGES.values()}))
+def test_each_group_fits_in_nine_minutes(group):
+    estimate_s = sum(stage.estimate_s for stage in STAGES.values() if stage.group == group)
+    assert COLD_START_S + estimate_s <= TIME_LIMIT_S <= 9 * 60 - 30
+
+
+def test_the_headline_figures_come_even_if_the_stages_up_to_them_take_half_as_long_again():
+    names = [name for name, stage in STAGES.items() if stage.group == DEFAULT_GROUP]
+    needed = names[: names.index("engine") + 1]
+    assert {"demo", "parity", "self_test"} < set(needed)
+    assert 1.5 * (COLD_START_S + sum(STAGES[name].estimate_s for name in needed)) <= TIME_LIMIT_S
 
 
 def test_the_floors_of_an_h100():

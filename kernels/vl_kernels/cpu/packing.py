@@ -1,6 +1,6 @@
 """Lays a matrix out for the product in jit/linear.py: in panels of PANEL outputs, and within a panel input by input."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,12 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3)
     weights = huge_pages.for_weights(panels.shape, dtype).copy_(panels)
     return PackedMatrix(str(dtype).removeprefix("torch."), inputs, None, weights, torch.empty(0, dtype=torch.uint8))
+
+
+def widened(dense: PackedMatrix) -> PackedMatrix:
+    """The same weights in float32."""
+    panels = dense.weights.transpose(2, 3).flatten(2) if dense.stored_as == "bfloat16" else dense.weights
+    return replace(dense, stored_as="float32", weights=panels.float().contiguous())
 
 
 def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:

@@ -18,6 +18,7 @@ from vl_kernels.cpu.jit.vectors import (
     LINE_BYTES,
     Bytes,
     Floats,
+    Longs,
     constant,
     convert,
     fma,
@@ -249,5 +250,33 @@ def product(stored_as: str) -> Any:
                     else:
                         multiply(height, (operands, source, upcoming, share))
                     row, upcoming = row + height, upcoming + share * (end - start)
+
+    return kernel
+
+
+def grouped_product(stored_as: str) -> Any:
+    multiply = function(product(stored_as))
+
+    def kernel(
+        task: int,
+        y: Floats,
+        x: Floats,
+        blocks: Longs,
+        columns: int,
+        matrices: Longs,
+        bias: Floats,
+        inputs: int,
+        panels: int,
+        group_size: int,
+        run: int,
+    ) -> None:
+        """A block of rows, (matrix, first row, rows), times one of `columns` runs of that matrix's panels.
+
+        `matrices` has the addresses of each one's weights and groups.
+        """
+        block = blocks + 3 * (task // columns)
+        weights, groups = pointer_to(uint8, matrices[2 * block[0]]), pointer_to(uint8, matrices[2 * block[0] + 1])
+        y, x = y + block[1] * panels * PANEL, x + block[1] * inputs
+        multiply(task % columns, y, x, block[2], 1, columns, weights, groups, bias, inputs, panels, group_size, run)
 
     return kernel

@@ -23,6 +23,8 @@ _SPLIT_RESULTS = 2**24  # bytes: a float32 tile for each of the programs that fi
 LORA_RANK_TILE = 16  # ranks are padded to a multiple of this
 LORA_FEW_TOKENS, LORA_SPLITS = 256, 8  # up to so many tokens, so many programs share a token's inputs
 
+GROUPED_MM_ROWS = 128  # for each expert, on average. From there on, arithmetic begins to bound a mixture of experts
+
 WeightKind = Literal["int4", "int8", "fp8"]
 
 
@@ -50,6 +52,14 @@ class WeightFormat:
         return self.kind + (f" in groups of {self.group_size}" if self.group_size else "")
 
 
+@dataclass(frozen=True)
+class ExpertShapes:
+    count: int  # on all ranks
+    chosen: int  # for each token
+    inner: int  # on this rank
+    formats: tuple[WeightFormat, ...] = ()  # in which they may be quantised
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelShapes:
     """One rank's share: with tensor parallelism, heads and intermediate sizes are already divided."""
@@ -69,6 +79,7 @@ class ModelShapes:
     int8_kv_cache: bool = False
     adapters: bool = False
     qk_norm: bool = False
+    experts: ExpertShapes | None = None
 
 
 def quantized_workspace_bytes(outputs: int, inputs: int, tokens: int, itemsize: int) -> int:
@@ -78,6 +89,11 @@ def quantized_workspace_bytes(outputs: int, inputs: int, tokens: int, itemsize: 
     """
     scratch = min((outputs + TILE_OUTPUTS) * inputs, SCRATCH_WEIGHTS) * itemsize if tokens > FUSED_TOKENS else 0
     return max(scratch, _SPLIT_RESULTS) + tokens * (inputs + TILE_INPUTS) * itemsize
+
+
+def experts_workspace_bytes(pairs: int, width: int, inner: int, itemsize: int) -> int:
+    """For so many pairs of token and expert. It is what `grouped_mm` holds, which is more than Triton's kernels do."""
+    return pairs * (max(2 * width, width + 2 * inner, 3 * inner) * itemsize + 48) + _SMALL_TENSORS
 
 
 def lora_workspace_bytes(rank: int, parts: int, tokens: int) -> int:

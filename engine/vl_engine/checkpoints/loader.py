@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -36,9 +36,9 @@ class VisionLanguageModel(Module):
     def __init__(
         self, config: ModelConfig, tp: TensorParallelRank, stored: Mapping[str, StoredTensor] | None = None
     ) -> None:
-        """`stored` tells which modules of a quantised checkpoint are quantised, and how."""
+        """`stored` tells how the checkpoint lays out its matrices, and which of them are quantised."""
         self.config, self.tp, family = config, tp, family_of(config)
-        method = QuantizedLinearMethod(config.quantization, stored) if config.quantization else LinearMethod()
+        method = QuantizedLinearMethod(config.quantization, stored) if config.quantization else LinearMethod(stored)
         # The vision encoder is bound by arithmetic, so it would gain no speed from packed weights.
         self.vision = family.build_vision_encoder(LayerContext(tp.vision, method.dequantizing()))
         self.decoder = family.build_decoder(LayerContext(tp, method))
@@ -72,6 +72,7 @@ def kernel_shapes(model: VisionLanguageModel) -> ModelShapes:
         int8_kv_cache=config.int8_kv_cache,
         adapters=config.adapters,
         qk_norm=config.qk_norm,
+        **model.decoder.kernel_sizes(),
     )
 
 
@@ -93,13 +94,10 @@ def dequantized_tensors(checkpoint: Checkpoint, dtype_of: Callable[[str], torch.
     stored = stored_tensors(checkpoint)
     model = VisionLanguageModel(checkpoint.config, TensorParallelRank(), stored)
     weights, head = StoredWeights(model, stored, torch.device("cpu"), progress=False), model.decoder.lm_head
-    matrices = [(layer.method, each) for layer in linear_layers(model) for each in layer.projections]
-    tensors = {}
-    for method, projection in matrices + [(head.method, head.projection)] * head.is_stored(weights):
-        dtype = dtype_of(projection.name)
-        tensors[f"{projection.name}.weight"] = method.read_dense(
-            projection, partial(weights.read, model_dtype=dtype), dtype
-        )
+    tensors = model.dequantized(weights, dtype_of)
+    if head.is_stored(weights):
+        name = head.projection.name
+        tensors[f"{name}.weight"] = head.method.dequantized(head.projection, weights, dtype_of(name))
     plain = plain_model(checkpoint.config).tensors()
     return tensors | {name: weights.read(name, dtype_of(name)) for name in plain.keys() - tensors.keys()}
 

@@ -1,9 +1,11 @@
 """Where a rank's tensors come from: weight files, or a random generator."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -41,8 +43,11 @@ class RandomWeights:
             return tensor.copy_(torch.empty_like(tensor, dtype=torch.bfloat16).uniform_(-limit, limit))
         if tensor.ndim == 1 and name.endswith("weight"):
             return tensor.fill_(1)
-        bound = math.sqrt(3 / math.prod(spec.shape[1:])) if tensor.ndim > 1 else 0.1
+        bound = math.sqrt(3 / math.prod(spec.shape[1 + spec.stacked :])) if tensor.ndim > 1 else 0.1
         return tensor.uniform_(-bound, bound)
+
+    def keeping_files_open(self) -> AbstractContextManager[object]:
+        return nullcontext()
 
 
 class StoredWeights:
@@ -67,9 +72,12 @@ class StoredWeights:
             if not spec.accepts(found.dtype):
                 implied = spec.dtype if spec.dtype not in (None, torch.float32) else "a float of 16 bits or more"
                 raise StartupError(f"The tensor {name} is {found.dtype}, but config.json implies {implied}.")
-        self._unread = set(self._specs)
+        self._unread = {name for name, spec in self._specs.items() if spec.is_read}
+        self._open_files: dict[Path, Any] | None = None
         self._pickled = lru_cache(maxsize=1)(map_tensors)  # unpickling a file for each tensor would be slow
-        self._bar = tqdm(total=len(self._specs), desc="Loading weights", unit=" tensors", delay=1, disable=not progress)
+        self._bar = tqdm(
+            total=len(self._unread), desc="Loading weights", unit=" tensors", delay=1, disable=not progress
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self._specs
@@ -80,14 +88,25 @@ class StoredWeights:
             tensor = self._shard(name, self._pickled(path)[stored_name]).clone()
         else:
             # One mapping a tensor: a shard's pages then leave this process as soon as they are copied or repacked.
-            with safe_open(path, "pt") as file:
-                tensor = self._shard(name, file.get_tensor(stored_name))
+            files = {} if self._open_files is None else self._open_files
+            if path not in files:
+                files[path] = safe_open(path, "pt")
+            tensor = self._shard(name, files[path].get_tensor(stored_name))
         if name in self._unread:
             self._unread.remove(name)
             self._bar.update()
             if not self._unread:
                 self._bar.close()
         return tensor.to(self._device, spec.dtype or model_dtype).contiguous()
+
+    @contextmanager
+    def keeping_files_open(self) -> Iterator[None]:
+        """Opening a file parses its whole header, which can list ten thousand tensors."""
+        self._open_files = {}
+        try:
+            yield
+        finally:
+            self._open_files = None
 
     def _shard(self, name: str, whole: Tensor) -> Tensor:
         if self._adapter and self._adapter.changes(name):

@@ -155,18 +155,14 @@ _IGNORED = (
     ignored("A batch job writes its results as they come, and serves no metrics.", "output-tmp-dir= url="),
     ignored(
         "It concerns other kinds of model.",
-        """enable-expert-parallel enable-ep-weight-filter enable-eplb eplb-config= num-redundant-experts=
-        eplb-window-size= eplb-step-interval= eplb-log-balancedness expert-placement-strategy= all2all-backend=
-        moe-backend= moe-a2a-backend= enable-dbo ubatch-size= dbo-decode-token-threshold= dbo-prefill-token-threshold=
-        enable-microbatch enable-elastic-ep elastic-ep-max-dp-size= enable-return-routed-experts aux-output-config=
-        mamba-backend= mamba-config= mamba-ssu-algorithm= mamba-block-size= mamba-cache-dtype= mamba-ssm-cache-dtype=
+        """mamba-backend= mamba-config= mamba-ssu-algorithm= mamba-block-size= mamba-cache-dtype= mamba-ssm-cache-dtype=
         mamba-cache-mode= mamba-cache-philox-rounds= enable-mamba-cache-stochastic-rounding
         enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len= prefix-cache-state-budget=
         prefix-cache-decode-state-interval= gdn-prefill-backend= kda-prefill-backend= kda-decode-backend=
         sparse-indexer-topk-backend= disable-sliding-window swa-bounded-replay kv-sharing-fast-prefill
         dllm-block-length= dllm-unmasking-strategy= dllm-denoising-steps= dllm-confidence-threshold= diffusion-config=
         engram-config= enable-flash-late-interaction cohere-is-reasoning-model cohere-format=
-        anthropic-disabled-thinking-effort= override-neuron-config=""",
+        anthropic-disabled-thinking-effort= override-neuron-config= aux-output-config=""",
     ),
     ignored(
         "It only tunes a feature that is off.",
@@ -187,6 +183,7 @@ _IGNORED = (
         """lora-dtype= lora-extra-vocab-size= fully-sharded-loras lora-target-modules=... enable-tower-connector-lora
         specialize-active-lora enable-lora-bias""",
     ),
+    ignored("A rank reads only its own experts.", "enable-ep-weight-filter"),
     ignored("The 8-bit KV cache always finds its own scales.", "calculate-kv-scales quantization-param-path="),
     ignored("Only a server uses it.", "served-model-name=... max-waiting-requests= shutdown-timeout="),
 )
@@ -203,8 +200,21 @@ _REFUSED = (
     ),
     refused(
         "Spread the model with --tensor-parallel-size, and add replicas with --data-parallel-size.",
-        "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1 cp=1 ep=1",
+        "pipeline-parallel-size=1 decode-context-parallel-size=1 prefill-context-parallel-size=1 cp=1",
     ),
+    refused("Give each rank whole experts with --tensor-parallel-size and --enable-expert-parallel.", "ep=1"),
+    refused(
+        "Each rank keeps one run of the experts, which are not moved or copied to balance the load. Leave it out.",
+        """enable-eplb eplb-config= num-redundant-experts=0 eplb-window-size= eplb-step-interval= eplb-log-balancedness
+        expert-placement-strategy=linear enable-elastic-ep elastic-ep-max-dp-size=""",
+    ),
+    refused(
+        "Every rank of a replica sees every token, so experts need no all-to-all exchange. Leave it out.",
+        """all2all-backend= moe-a2a-backend=none enable-dbo ubatch-size=0 dbo-decode-token-threshold=
+        dbo-prefill-token-threshold= enable-microbatch""",
+    ),
+    refused("The self-test chooses the experts' kernel at start-up. Leave it out.", "moe-backend=auto"),
+    refused("A token's experts are not reported.", "enable-return-routed-experts"),
     refused("One engine runs here. `vl-serve serve` runs several replicas.", "data-parallel-size=1"),
     refused(
         "For several machines, run a Serve config on a Ray cluster: see docs/deploying.md.",
@@ -283,7 +293,6 @@ SHORT_FLAGS = {
     "-n": "nnodes",
     "-r": "node_rank",
     "-pp": "pipeline_parallel_size",
-    "-ep": "enable_expert_parallel",
     "-dcp": "decode_context_parallel_size",
     "-pcp": "prefill_context_parallel_size",
     "-asc": "api_server_count",

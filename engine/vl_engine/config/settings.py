@@ -151,6 +151,12 @@ class EngineSettings(LoraSettings, InputSettings):
         None, switch, "Plans each step while the one before it runs. Default: on with a GPU."
     )
     tensor_parallel_size: int = setting(1, integer(), "The GPUs that share one copy of the decoder.", "-tp", "--tp")
+    enable_expert_parallel: bool = setting(
+        False,
+        switch,
+        "Gives each rank whole experts. By default each has a part of every expert, if quantisation allows.",
+        "-ep",
+    )
     mm_encoder_tp_mode: str = setting(
         "data",
         one_of("data", "weights"),

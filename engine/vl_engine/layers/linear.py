@@ -1,7 +1,7 @@
 """Linear layers, sharded by outputs or by inputs as in Megatron-LM."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Self
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from vl_engine.layers.lora import LoraLayout
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.quantization.method import Projection
-from vl_engine.layers.tensors import TensorSpec, TensorSpecs, pad_to_multiple
+from vl_engine.layers.tensors import TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
 from vl_kernels import LoraRows, LoraStack
 
 _GPU_ALIGNMENT = 64  # of an `aligned` layer's sharded side
@@ -48,8 +48,10 @@ class LinearBase(Module):
 
     @property
     def parameters(self) -> int:
-        """The entries of this rank's matrices, however they are stored."""
         return sum(each.local_outputs * len(each.local_inputs) for each in self.projections)
+
+    def dequantized(self, weights: WeightSource, dtype_of: Callable[[str], torch.dtype]) -> dict[str, Tensor]:
+        return {f"{p.name}.weight": self.method.dequantized(p, weights, dtype_of(p.name)) for p in self.projections}
 
     def load(self, context: LoadContext) -> None:
         multiple = self._multiple(on_gpu=context.copier.device.type == "cuda")
@@ -124,6 +126,10 @@ class RowParallelLinear(LinearBase):
 
     def __call__(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
         return self._group.all_reduce(self._multiply(x, adapters))
+
+    def partial_sum(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+        """This rank's part, for a caller that has an all-reduce of its own."""
+        return self._multiply(x, adapters)
 
     def all_reduce_widths(self) -> list[int]:
         return [self.projections[0].outputs]

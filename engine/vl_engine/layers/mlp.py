@@ -24,8 +24,13 @@ class GatedMLP(Module):
         super().load(context)
         self._swiglu = context.kernels.swiglu
 
-    def __call__(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+    def __call__(self, x: Tensor, adapters: LoraRows | None = None, slots: Tensor | None = None) -> Tensor:
+        """Only a `SparseMLP`, which is called alike, has a use for the rows' `slots`."""
         return self.down_proj(self._swiglu(self.gate_up_proj(x, adapters)), adapters)
+
+    def partial_sum(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+        """Without the all-reduce."""
+        return self.down_proj.partial_sum(self._swiglu(self.gate_up_proj(x, adapters)), adapters)
 
 
 class MLP(Module):

@@ -4,9 +4,9 @@ A layer is built from a config alone, and can then say which tensors it needs an
 it those tensors. Checking a checkpoint's names, planning memory and making dummy weights all ask the layers.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -61,6 +61,28 @@ class Module:
         """This rank's weights, once they are loaded. Only a module without children has tensors of its own."""
         parts: list[Module | TensorSpec] = [*self.children()] or [*self.tensors().values()]
         return sum(part.nbytes(dtype) for part in parts)
+
+    def read_bytes(self, tokens: int, dtype: torch.dtype) -> float:
+        """The weights that a call on so many tokens reads. That is all of them, unless tokens choose among them."""
+        children = [*self.children()]
+        return sum(child.read_bytes(tokens, dtype) for child in children) if children else self.nbytes(dtype)
+
+    @property
+    def parameters(self) -> int:
+        """The entries of this rank's matrices that each token is multiplied by, however they are stored."""
+        return sum(child.parameters for child in self.children())
+
+    def workspace_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The most that one of its kernels holds on a GPU beside its input and output."""
+        return max((child.workspace_bytes(tokens, dtype) for child in self.children()), default=0)
+
+    def kernel_sizes(self) -> dict[str, Any]:
+        """The fields of `ModelShapes` that only some kinds of layer set."""
+        return {name: size for child in self.children() for name, size in child.kernel_sizes().items()}
+
+    def dequantized(self, weights: WeightSource, dtype_of: Callable[[str], torch.dtype]) -> dict[str, Tensor]:
+        """The matrices that may be quantised, as an unquantised checkpoint has them."""
+        return {name: each for child in self.children() for name, each in child.dequantized(weights, dtype_of).items()}
 
     def cache_specs(self, kind: type[Spec]) -> dict["Module", Spec]:
         """The layers that declare this kind of cache."""

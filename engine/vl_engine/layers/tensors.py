@@ -1,6 +1,7 @@
 """How a layer declares the checkpoint tensors that it needs, and where it gets them from."""
 
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -19,6 +20,8 @@ class TensorSpec:
     shards: tuple[range, ...] = ()  # the rank's indices along `dim`, joined in order; none means all of them
     dtype: torch.dtype | None = None  # None: it is cast to the model's
     dummy_value: float | None = None  # what dummy weights fill it with, if not with random values
+    stacked: bool = False  # its first dimension counts matrices
+    is_read: bool = True  # False: the checkpoint must have it, but all of it belongs to other ranks
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -60,6 +63,9 @@ class WeightSource(Protocol):
 
     def read(self, name: str, model_dtype: torch.dtype) -> Tensor:
         """The rank's shard of a declared tensor, on the device."""
+
+    def keeping_files_open(self) -> AbstractContextManager[object]:
+        """For a run of many small reads."""
 
 
 def pad_to_multiple(tensor: Tensor, dim: int, multiple: int) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
+from vl_engine.layers.experts.config import ExpertsConfig
 from vl_engine.layers.quantization.schemes import Quantization, requested
 from vl_engine.protocol.request import Grid, Resize
 
@@ -105,6 +106,7 @@ class ModelConfig:
     kv_heads: int
     head_dim: int
     mlp_width: int
+    experts: ExpertsConfig | None = None  # they take the place of the MLP
     qkv_bias: bool = True
     qk_norm: bool = False  # an RMSNorm over each head's query and key, before they are rotated
     vocab_size: int
@@ -162,6 +164,9 @@ def channel_values(processor: Mapping[str, Any], key: str, default: Sequence[flo
 def as_served(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
     """With the settings that change how weights and the KV cache are held. Applying them again changes nothing."""
     quantization = requested(config.quantization, settings.quantization)
+    if config.experts:
+        experts = dataclasses.replace(config.experts, expert_parallel=settings.enable_expert_parallel)
+        config = dataclasses.replace(config, experts=experts)
     int8, adapters = settings.kv_cache_dtype == "int8", settings.serves_adapters
     return dataclasses.replace(config, quantization=quantization, int8_kv_cache=int8, adapters=adapters)
 

@@ -5,9 +5,10 @@ from torch import Tensor
 
 from vl_engine.layers.attention import PagedAttention, probes
 from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
+from vl_engine.layers.experts.layer import SparseMLP
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.layers.kv_cache import KVSpec
-from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, linear_layers
+from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.norm import HeadNorms, RMSNorm
@@ -37,21 +38,28 @@ class SelfAttention(Module):
         self.attention.fit_key_ranges(keys.unflatten(1, (-1, self._head_dim)), rope)
 
 
+def build_mlp(context: LayerContext, name: str, config: ModelConfig, index: int) -> GatedMLP | SparseMLP:
+    if config.experts and index not in config.experts.dense_layers:
+        return SparseMLP(context, name, config.width, config.experts)
+    return GatedMLP(context, name, config.width, config.mlp_width, bias=False)
+
+
 class DecoderLayer(Module):
     def __init__(self, context: LayerContext, index: int, config: ModelConfig) -> None:
         name, self._is_last = f"model.layers.{index}", index == config.layers - 1
         self.input_layernorm = RMSNorm(f"{name}.input_layernorm", config.width, config.norm_eps)
         self.self_attn = SelfAttention(context, f"{name}.self_attn", config, index)
         self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", config.width, config.norm_eps)
-        self.mlp = GatedMLP(context, f"{name}.mlp", config.width, config.mlp_width, bias=False)
+        self.mlp = build_mlp(context, f"{name}.mlp", config, index)
 
     def __call__(self, x: Tensor, residual: Tensor | None, rope: CosSin, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
         x, residual = self.input_layernorm(x, residual)
         x = self.self_attn(x, rope, batch)
-        x, residual = self.post_attention_layernorm(
-            x, batch.select_logits_rows(residual) if self._is_last else residual
-        )
-        return self.mlp(x, batch.logits_adapters if self._is_last else batch.adapters), residual
+        if self._is_last and batch.logits_indices is not None:
+            x, residual = self.post_attention_layernorm(x, batch.select_logits_rows(residual))
+            return self.mlp(x, batch.logits_adapters), residual
+        x, residual = self.post_attention_layernorm(x, residual)
+        return self.mlp(x, batch.adapters, batch.kv_slots), residual
 
 
 class DenseDecoder(Decoder):
@@ -90,6 +98,5 @@ class DenseDecoder(Decoder):
         return x
 
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        workspace = max(each.workspace_bytes(tokens, dtype) for each in linear_layers(self))
         values = max(layer.mlp.peak_values for layer in self.layers) + 8 * self._width
-        return tokens * values * dtype.itemsize + workspace
+        return tokens * values * dtype.itemsize + self.workspace_bytes(tokens, dtype)

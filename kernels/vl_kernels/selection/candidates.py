@@ -123,6 +123,19 @@ def in_bfloat16_from(capability: tuple[int, int], name: str, path: str) -> Candi
     return candidates
 
 
+def on_data_centre_gpus(name: str, path: str) -> CandidateSource:
+    """One of torch's products that only Hopper and data-centre Blackwell have a kernel for, in bfloat16."""
+
+    def candidates(target: KernelTarget) -> list[KernelCandidate]:
+        if target.platform != "cuda":
+            return []
+        usable = target.dtype == torch.bfloat16 and torch.cuda.get_device_capability(target.device)[0] in (9, 10)
+        reason = None if usable else "it needs bfloat16 and compute capability 9 or 10"
+        return [KernelCandidate(name, f"vl_kernels.{path}", True, unavailable=reason)]
+
+    return candidates
+
+
 def vendor(path: str, vision: bool = False, warm_up: str | None = None) -> CandidateSource:
     """An attention kernel in vendor/, for the decoder's heads or the ViT's."""
     module = f"vl_kernels.{path}".partition(":")[0]

@@ -48,7 +48,9 @@ def experts(target: KernelTarget) -> Iterator[KernelCase]:
     shapes, random, tokens = target.shapes.experts, RandomInputs(target.dtype), 70
     assert shapes
     # Larger matrices would only take the reference longer: these compile to the same kernels.
-    width, inner = (min(size, 2 * TILE_INPUTS + size % TILE_INPUTS) for size in (target.shapes.hidden_size, shapes.inner))
+    width, inner = (
+        min(size, 2 * TILE_INPUTS + size % TILE_INPUTS) for size in (target.shapes.hidden_size, shapes.inner)
+    )
     logits = random.normal(tokens, max(shapes.chosen, _EXPERTS + 1))
     logits[0, 0] = 9
     routing = reference_route(logits, None, shapes.chosen, range(_EXPERTS - 1))
@@ -73,7 +75,9 @@ def experts_timing(target: KernelTarget) -> Iterator[KernelCase]:
     tokens = min(_TIMED_TOKENS * count // shapes.count, _TIMED_TOKENS)
     routing = reference_route(random.normal(tokens, count), None, shapes.chosen, range(count))
     matrices = tuple(random_expert(None, width, shapes.inner, random) for _ in range(count))
-    yield KernelCase(f"{tokens} tokens", call, (matrices, random.normal(tokens, width), routing.experts, routing.weights))
+    yield KernelCase(
+        f"{tokens} tokens", call, (matrices, random.normal(tokens, width), routing.experts, routing.weights)
+    )
 
 
 def random_expert(weight_format: WeightFormat | None, width: int, inner: int, random: RandomInputs) -> Expert:

@@ -12,16 +12,18 @@ from torch import Tensor
 from vl_kernels import attention
 from vl_kernels.attention import PagedKernel, VisionKernel
 from vl_kernels.batch import Int8Pages, PagedBatch, Pages, QKNorm, Segments
+from vl_kernels.experts import PrepareExperts, Route
 from vl_kernels.linear import Linear
 from vl_kernels.lora import AddLora
 from vl_kernels.quantized import PrepareQuantized
 from vl_kernels.sampling_interface import SamplingKernels
-from vl_kernels.selection import attention_cases, layer_cases, lora_cases, quantized_cases, sampling_cases
+from vl_kernels.selection import attention_cases, expert_cases, layer_cases, lora_cases, quantized_cases, sampling_cases
 from vl_kernels.selection.candidates import (
     CandidateSource,
     KernelTarget,
     in_bfloat16_from,
     numba,
+    on_data_centre_gpus,
     reference,
     torch_library,
     torch_on_cpu,
@@ -110,6 +112,25 @@ class Kernels:
     int8_linear = _quantized_linear("int8", _PACKED_PRODUCT)
     fp8_linear = _quantized_linear(
         "fp8", in_bfloat16_from((8, 9), "scaled_mm", "gpu.fp8_linear:prepare_quantized"), _PACKED_PRODUCT
+    )
+    route = Operation[Route](
+        reference("reference.experts:route"),
+        expert_cases.route,
+        (triton("gpu.routing:route"), numba("cpu.experts:route", any_dtype=True)),
+        graphs=DECODER_GRAPHS,
+        needed=lambda target: target.shapes.experts is not None,
+    )
+    prepare_experts = Operation[PrepareExperts](
+        reference("reference.experts:prepare_experts", capturable=False),
+        expert_cases.experts,
+        (
+            triton("gpu.experts:FusedExperts"),
+            on_data_centre_gpus("grouped_mm", "gpu.grouped_experts:GroupedExperts"),
+            numba("cpu.experts:PackedExperts", any_dtype=True),
+        ),
+        graphs=DECODER_GRAPHS,
+        timing_cases=expert_cases.experts_timing,
+        needed=lambda target: target.shapes.experts is not None,
     )
     add_lora = Operation[AddLora](
         reference("reference.lora:add_lora", capturable=False),

@@ -18,7 +18,7 @@ class ExpertsConfig:
 
 
 def parse_experts(text: Mapping[str, Any]) -> ExpertsConfig | None:
-    """From the decoder's keys. As in transformers, the chosen experts' weights sum to 1 whatever `norm_topk_prob` is."""
+    """From the decoder's keys. As in transformers, a token's weights sum to 1 whatever `norm_topk_prob` is."""
     count = text.get("num_experts") or text.get("num_local_experts")
     if not count:
         return None

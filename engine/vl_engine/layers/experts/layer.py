@@ -14,7 +14,7 @@ from vl_engine.layers.experts.storage import ExpertShard, stored_experts
 from vl_engine.layers.linear import ColumnParallelLinear
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
-from vl_engine.layers.tensors import TensorSpecs
+from vl_engine.layers.tensors import TensorSpecs, WeightSource
 from vl_kernels import LoraRows
 from vl_kernels.experts import Routing
 from vl_kernels.shapes import ExpertShapes, experts_workspace_bytes
@@ -54,8 +54,9 @@ class RoutedExperts(Module):
         config, inner = self._config, len(self._projections[-1].local_inputs)
         return {"experts": ExpertShapes(config.count, config.chosen, inner, tuple(sorted(formats, key=repr)))}
 
-    def dequantized(self, read: Callable[[str, torch.dtype], Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
-        return unquantized(self._stored, lambda name: read(name, dtype), dtype)
+    def dequantized(self, weights: WeightSource, dtype_of: Callable[[str], torch.dtype]) -> dict[str, Tensor]:
+        dtype = dtype_of(self._stored.shard.name)
+        return unquantized(self._stored, lambda name: weights.read(name, dtype), dtype)
 
     def load(self, context: LoadContext) -> None:
         reader = ExpertReader(self._stored, context.read, context.dtype)
@@ -78,7 +79,7 @@ class SparseMLP(Module):
     """Every rank routes every token alike, so one all-reduce ends the layer however the experts are split."""
 
     def __init__(self, context: LayerContext, name: str, width: int, config: ExpertsConfig) -> None:
-        self._config = config
+        self._config, self._width = config, width
         outputs = {f"{name}.gate": (config.count, (range(config.count),))}
         if config.shared_inner:
             outputs[f"{name}.shared_expert_gate"] = (1, (range(1),))
@@ -103,6 +104,9 @@ class SparseMLP(Module):
         if self.shared_expert:
             y.addcmul_(self.shared_expert.partial_sum(x, adapters), logits.narrow(1, self._shared_gate, 1).sigmoid())
         return self._group.all_reduce(y)
+
+    def all_reduce_widths(self) -> list[int]:
+        return [self._width]
 
 
 def _shard(context: LayerContext, name: str, width: int, config: ExpertsConfig) -> ExpertShard:

@@ -1,13 +1,18 @@
 """The interface between a linear layer and the format of its weights, and the format of unquantised ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from vl_engine.layers.tensors import TensorSpec, TensorSpecs, pad_to_multiple
+from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
 from vl_kernels import Kernels, Linear, WeightFormat
+
+if TYPE_CHECKING:
+    from vl_engine.layers.quantization.shards import MatrixShard
 
 ReadTensor = Callable[[str], Tensor]  # the rank's shard of a declared tensor, on the device
 
@@ -35,6 +40,17 @@ class LinearMethod:
     """Weights in the model's own floating-point type. Biases are the layer's business: no format changes them."""
 
     input_multiple = 1  # ranks should cut a matrix's inputs at multiples of this
+    reorders_inputs = False  # whether even a whole matrix may take its inputs in an order of its own
+
+    def __init__(self, stored: Mapping[str, StoredTensor] | None = None) -> None:
+        """`stored` has the checkpoint's tensors. A plan and dummy weights have none."""
+        self.stored = stored
+
+    def with_stored(self, stored: Mapping[str, StoredTensor]) -> "LinearMethod":
+        return LinearMethod(stored)
+
+    def is_packed(self, projection: Projection) -> bool:
+        return False
 
     def dequantizing(self) -> "LinearMethod":
         """The method for layers that a GPU holds in the model's type, however the checkpoint stores them."""
@@ -64,6 +80,13 @@ class LinearMethod:
     def read_dense(self, projection: Projection, read: ReadTensor, dtype: torch.dtype) -> Tensor:
         """The rank's matrix, [outputs, inputs]."""
         return read(f"{projection.name}.weight")
+
+    def read_packed(self, projection: Projection, read: ReadTensor) -> "MatrixShard | None":
+        """The rank's matrix, if it is quantised."""
+        return None
+
+    def dequantized(self, projection: Projection, weights: WeightSource, dtype: torch.dtype) -> Tensor:
+        return self.read_dense(projection, partial(weights.read, model_dtype=dtype), dtype)
 
     def load(
         self,

@@ -14,7 +14,7 @@ from vl_engine.layers.quantization.schemes import Quantization
 from vl_engine.layers.quantization.shards import MatrixShard, arranged
 from vl_engine.layers.tensors import StoredTensor, TensorSpecs
 from vl_kernels import Kernels, Linear, QuantizedMatrix, WeightFormat
-from vl_kernels.shapes import quantized_workspace_bytes
+from vl_kernels.shapes import GROUP_MULTIPLE, quantized_workspace_bytes
 
 _layout_class = cache(pkgutil.resolve_name)
 
@@ -22,20 +22,30 @@ _layout_class = cache(pkgutil.resolve_name)
 class QuantizedLinearMethod(LinearMethod):
     """Weights stay packed. They are dequantised as they load only for a set of kernels that cannot read them so.
 
-    `stored` has the checkpoint's tensors. A plan and dummy weights have none, and assume the largest scheme.
+    Without `stored` tensors, it assumes the largest scheme.
     """
 
     def __init__(
         self, quantization: Quantization, stored: Mapping[str, StoredTensor] | None, packed: bool = True
     ) -> None:
-        self._quantization, self._stored, self._packed = quantization, stored, packed
+        super().__init__(stored)
+        self._quantization, self._packed = quantization, packed
+        self.reorders_inputs = any(
+            each.act_order or (each.format.group_size or 0) % GROUP_MULTIPLE for each in quantization.schemes
+        )
         self.input_multiple = quantization.input_multiple if packed else 1
         self._layout = cache(self._find_layout)
 
+    def with_stored(self, stored: Mapping[str, StoredTensor]) -> LinearMethod:
+        return QuantizedLinearMethod(self._quantization, stored, self._packed)
+
+    def is_packed(self, projection: Projection) -> bool:
+        return self._layout(projection) is not None
+
     def dequantizing(self) -> LinearMethod:
-        if self._quantization.at_load or self._stored is None:
+        if self._quantization.at_load or self.stored is None:
             return LinearMethod()
-        return QuantizedLinearMethod(self._quantization, self._stored, packed=False)
+        return QuantizedLinearMethod(self._quantization, self.stored, packed=False)
 
     def tensors(self, projection: Projection) -> TensorSpecs:
         layout = self._layout(projection)
@@ -66,6 +76,10 @@ class QuantizedLinearMethod(LinearMethod):
         if layout := self._layout(projection):
             return layout.read(read).dequantized().to(dtype).contiguous()
         return super().read_dense(projection, read, dtype)
+
+    def read_packed(self, projection: Projection, read: ReadTensor) -> MatrixShard | None:
+        layout = self._layout(projection)
+        return layout.read(read) if layout else None
 
     def load(
         self,
@@ -98,8 +112,8 @@ class QuantizedLinearMethod(LinearMethod):
 
     def _find_layout(self, projection: Projection) -> StoredLayout | None:
         quantization = self._quantization
-        layouts = [_layout_class(scheme.layout)(scheme, projection, self._stored) for scheme in quantization.schemes]
-        if self._stored is not None:
+        layouts = [_layout_class(scheme.layout)(scheme, projection, self.stored) for scheme in quantization.schemes]
+        if self.stored is not None:
             present = [layout for layout in layouts if layout.is_present()]
             # If none fits, the check of names and shapes says what is wrong with the first.
             candidates = [layout for layout in present if layout.fits()] or present
@@ -109,7 +123,8 @@ class QuantizedLinearMethod(LinearMethod):
             if quantization.modules is None:
                 candidates = dividing
             else:
-                candidates = (dividing or layouts) if projection.name in quantization.modules else []
+                names = {projection.name, projection.name.rpartition(".")[0]}  # fused experts are one module
+                candidates = (dividing or layouts) if names & quantization.modules else []
         if not candidates:
             return None
         candidates[0].check_groups()

@@ -18,7 +18,8 @@ _SUPPORTED = (
     "vl-serve runs AWQ (gemm, 4 bits), GPTQ and AutoRound (4 and 8 bits), compressed-tensors (W4A16, W8A16, W8A8 and "
     "FP8) and FP8 (e4m3) checkpoints, and unquantised ones, which --quantization fp8 can halve."
 )
-SCALE_SUFFIXES = (".scales", ".weight_scale", ".weight_scale_inv")  # every quantised module has one of these
+# Every quantised module has one of these. The last two are those of fused experts.
+SCALE_SUFFIXES = (".scales", ".weight_scale", ".weight_scale_inv", "_proj_scale", "_proj_scale_inv")
 # Calibration for rounding activations or the KV cache, for which we take scales at run time, and a redundant shape.
 UNUSED_SUFFIXES = (
     *(f".{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point")),

@@ -1,4 +1,4 @@
-"""Reads the configs of the dense Qwen3-VL models."""
+"""Reads the configs of the Qwen3-VL models, dense or with experts."""
 
 import math
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from vl_engine.errors import StartupError
+from vl_engine.layers.experts.config import parse_experts
 from vl_engine.models.config import ClipLimits, ModelConfig, PixelConfig, VisionConfig, channel_values, require
 from vl_engine.models.qwen.config import MERGE_SIZE, TEMPORAL_PATCH_SIZE, pixel_bounds, require_patches, text_config
 from vl_engine.models.qwen3_vl.video import resize_frames
@@ -56,6 +57,7 @@ def parse_config(raw: Mapping[str, Any]) -> Qwen3VLConfig:
         kv_heads=text.get("num_key_value_heads", heads),
         head_dim=head_dim,
         mlp_width=text.get("intermediate_size", 22016),
+        experts=parse_experts(text),
         qkv_bias=False,
         qk_norm=True,
         vocab_size=text.get("vocab_size", 151936),

@@ -44,8 +44,16 @@ def route(
 
 
 def sort_pairs(
-    task: int, places: Longs, sources: Longs, blocks: Longs, ends: Longs, experts: Ints, pairs: int, chosen: int, count: int
-) -> None:  # fmt: skip
+    task: int,
+    places: Longs,
+    sources: Longs,
+    blocks: Longs,
+    ends: Longs,
+    experts: Ints,
+    pairs: int,
+    chosen: int,
+    count: int,
+) -> None:
     """A counting sort by expert, which gives each pair its row and each row its token.
 
     `ends` comes as count + 1 zeros. Its last entry gets the number of blocks: (expert, first row, rows).

@@ -100,15 +100,6 @@ def test_a_patchs_weight_follows_the_encoders_arithmetic(reference_files, name):
         assert grid.patches * config.vision.patch_weight(grid) == pytest.approx(counted, rel=0.08)
 
 
-def test_a_mixture_of_experts_is_refused_before_its_weights_are_asked_for(reference_files, hub):
-    config = (reference_files / "checkpoints/Qwen3-VL-30B-A3B-Thinking/config.json").read_bytes()
-    hub.publish({"config.json": config, "model.safetensors": b"weights"})
-    with pytest.raises(StartupError, match=r"mixture-of-experts models .* are not supported yet\. Use a dense one"):
-        Checkpoint("someone/model")
-    asked = {request.path.rpartition("/")[2] for request in hub.requests}
-    assert "config.json" in asked and "model.safetensors" not in asked
-
-
 @pytest.mark.parametrize(
     ("part", "change"),
     [

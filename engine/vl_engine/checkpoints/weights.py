@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from vl_engine.checkpoints.pickled_weights import is_pickled, map_tensors
 from vl_engine.checkpoints.safetensors_header import first_cut_tensor
 from vl_engine.errors import StartupError
 from vl_engine.layers.module import Module
-from vl_engine.layers.tensors import StoredTensor, TensorSpecs
+from vl_engine.layers.tensors import StoredTensor, TensorSpecs, WeightSource
 
 
-class RandomWeights:
+class RandomWeights(WeightSource):
     """Scaled so that activations stay near 1. On the meta device they have shapes and no values."""
 
     def __init__(self, model: Module, device: torch.device) -> None:
@@ -46,11 +46,8 @@ class RandomWeights:
         bound = math.sqrt(3 / math.prod(spec.shape[1 + spec.stacked :])) if tensor.ndim > 1 else 0.1
         return tensor.uniform_(-bound, bound)
 
-    def keeping_files_open(self) -> AbstractContextManager[object]:
-        return nullcontext()
 
-
-class StoredWeights:
+class StoredWeights(WeightSource):
     """Checks every name, shape and type against the model's layers before it reads any tensor."""
 
     def __init__(

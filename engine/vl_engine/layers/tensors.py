@@ -1,7 +1,7 @@
 """How a layer declares the checkpoint tensors that it needs, and where it gets them from."""
 
 import math
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -66,6 +66,7 @@ class WeightSource(Protocol):
 
     def keeping_files_open(self) -> AbstractContextManager[object]:
         """For a run of many small reads."""
+        return nullcontext()
 
 
 def pad_to_multiple(tensor: Tensor, dim: int, multiple: int) -> Tensor:

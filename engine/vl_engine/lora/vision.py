@@ -14,12 +14,13 @@ from vl_engine.checkpoints.loader import VisionLanguageModel, vision_dtype
 from vl_engine.layers.linear import LinearBase, linear_layers
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.quantization.method import LinearMethod
+from vl_engine.layers.tensors import WeightSource
 from vl_engine.lora.snapshot import AdapterSnapshot, replaceable_layers
 from vl_engine.models.interfaces import VisionEncoder
 from vl_engine.models.registry import family_of
 
 
-class VisionChanges:
+class VisionChanges(WeightSource):
     """This rank's share of what an adapter changes in the vision encoder, in host memory."""
 
     def __init__(self, snapshot: AdapterSnapshot, model: VisionLanguageModel) -> None:

@@ -25,6 +25,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
 from vl_engine.planning.limits import DeviceMemory, decide_limits
+from vl_engine.protocol.step import EncoderBatch, StepPlan
 from vl_engine.scheduler.embeddings import EmbeddingEntry
 from vl_engine.scheduler.encoder_plan import pack
 from vl_engine.worker.executor import Executor, follow
@@ -62,14 +63,14 @@ def count_traffic(sizes: list[int]) -> None:
 def measure(executor: Executor, images: int, sizes: list[int]) -> str:
     clip, tokens = torch.randint(256, (1, HEIGHT, WIDTH, 3), dtype=torch.uint8), HEIGHT * WIDTH // 28**2
     entries = [EmbeddingEntry(bytes([number]), tokens, 1, 4 * tokens) for number in range(images)]
-    items, seconds = pack(entries, budget=10**6, ranks=executor.worker.encoder_runner.encoders), []
+    items, seconds = pack(entries, budget=10**6, ranks=executor.encoders), []
+    blocks = range(executor.model.config.vision.depth)
     for _ in range(1 + ROUNDS):
         sizes.clear()
         started = time.perf_counter()
-        executor.encode(items, range(len(executor.worker.model.vision.blocks)), {entry.key: clip for entry in entries})
-        executor.store(items)
+        executor.execute(StepPlan(encoder=EncoderBatch(items, blocks, {entry.key: clip for entry in entries})))
         seconds.append(time.perf_counter() - started)
-    pixels = clip.nbytes * sum(executor.worker.encoder_runner.encoders == 1 or item.rank == 1 for item in items)
+    pixels = clip.nbytes * sum(executor.encoders == 1 or item.rank == 1 for item in items)
     return (
         f"{statistics.median(seconds[1:]) * 1e3:.0f} ms, {len(sizes)} collectives of {sum(sizes) / 1e6:.1f} MB in all, "
         f"{pixels / 1e6:.1f} MB of pixels"

@@ -103,7 +103,7 @@ def decoding_core(requests: int, options: dict) -> EngineCore:
     vocab_size = model.config.vocab_size
     object.__setattr__(model, "decoder", AbsentDecoder(vocab_size))
     harness.worker.model_runner.capture_graphs(absent_graph)
-    core._sampler = Sampler(sampling.KERNELS, model.copier, vocab_size, requests, MAX_MODEL_LEN)
+    harness.worker.sampler = Sampler(sampling.KERNELS, model.copier, vocab_size, requests, MAX_MODEL_LEN)
     core._send = pickle.dumps
     for number in range(requests):
         tokens = random.Random(number).choices(range(vocab_size), k=PROMPT_TOKENS)

@@ -24,7 +24,7 @@ from vl_engine.protocol.request import Grid, Media, Span
 from vl_engine.sampling_params import SamplingParams
 from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.drafts.speculator import Speculator
-from vl_engine.scheduler.sequence import Sequence
+from vl_engine.scheduler.sequence import Sequence, Status
 
 _STEP_S = 0.02
 
@@ -95,7 +95,7 @@ def _sequence(page: RecordedPage) -> Sequence:
         root_hash=b"",
         page_hashes=[],
         end_ids=frozenset(),
-        decoding=True,
+        status=Status.DECODING,
     )
 
 

@@ -18,6 +18,7 @@ from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.planning.limits import DeviceMemory, decide_limits
 from vl_engine.protocol.messages import Failed, StepOutput, Submit
+from vl_engine.scheduler.cache import CacheManager
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.worker.executor import Executor
 from vl_engine.worker.sampling.sampler import Sampler
@@ -59,14 +60,15 @@ class Harness:
         copier = copier or HostDeviceCopier(torch.device("cpu"))
         kernels_for = partial(select_kernels, copier.device)
         self.model = load_model(self.checkpoint, copier, dtype, kernels_for, group, dummy=dummy)
-        self.worker = Worker(self.model, self.limits, pages)
+        sizes = self.model.config.vocab_size, self.limits.max_seqs, self.limits.max_model_len
+        self.sampler = Sampler(kernels_for(dtype).sampling, copier, *sizes)
+        self.worker = Worker(self.model, self.limits, pages, self.sampler)
         if capture:
             self.worker.capture_graphs(capture)
         self.pool = PagePool(pages, self.settings.enable_prefix_caching)
-        sizes = self.model.config.vocab_size, self.limits.max_seqs, self.limits.max_model_len
-        self.sampler = Sampler(kernels_for(dtype).sampling, copier, *sizes)
+        self.cache = CacheManager(self.pool)
         factory, executor = SequenceFactory(self.checkpoint, self.settings), Executor(self.worker, followers)
-        self.make_core = partial(EngineCore, executor, self.sampler, factory, self.pool, self.limits, proposer=proposer)
+        self.make_core = partial(EngineCore, executor, factory, self.cache, self.limits, proposer=proposer)
         self.core = self.make_core(self._receive)
         self.builder = PromptBuilder(self.settings, self.checkpoint, Tokenizer(self.checkpoint), trusted=True)
         self._answers = {}
@@ -93,7 +95,7 @@ class Harness:
         while self.core.wait(0):
             pass
         self.core.scheduler.admit()
-        self.core._sync_embeddings()
+        self.core._load_media()
         while self.core.counters.decoded_media < count:
             assert self.core.wait(30)
 

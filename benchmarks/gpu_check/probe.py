@@ -55,9 +55,9 @@ class RankProbe:
         self._steps: list[LoggedStep] = []
         self._replays = {"decoder": 0, "vision": 0}
         self._awaited_requests = 0
-        core.proposer = None  # random weights repeat themselves, so drafts would flatter every time
+        core.planner.proposer = None  # random weights repeat themselves, so drafts would flatter every time
         core.step = partial(self._step, core.step)
-        core.executor.forward = partial(self._forward, core.executor.forward)
+        self.worker.model_runner.forward = partial(self._forward, self.worker.model_runner.forward)
         for kind, captured in zip(self._replays, self._graphs, strict=True):
             if captured:
                 captured.replay = partial(self._replay, kind, captured.replay)

@@ -49,7 +49,9 @@ def script_drafts(probe: RankProbe, futures: dict[int, list[int]], length: int) 
     """`futures` has each prompt's plain answer, by the prompt's length."""
     wrong = range(WRONG_EVERY, max(map(len, futures.values())), WRONG_EVERY)
     guesses = {key: [token ^ (at in wrong) for at, token in enumerate(future)] for key, future in futures.items()}
-    probe.core.proposer = ScriptedDrafts(lambda s: guesses[s.prompt_len][len(s.tokens) - s.prompt_len :][:length])
+    probe.core.planner.proposer = ScriptedDrafts(
+        lambda s: guesses[s.prompt_len][len(s.tokens) - s.prompt_len :][:length]
+    )
 
 
 def predict(probe: RankProbe, futures: dict[int, list[int]]) -> None:
@@ -64,11 +66,13 @@ def predict(probe: RankProbe, futures: dict[int, list[int]]) -> None:
         raise AssertionError("no prompt here has a text layer")
 
     max_logits = probe.findings.limits.max_logits
-    probe.core.proposer = Predicting(EngineSettings(model="unused"), frozenset(), max_logits, tokenizer, vocab_size=0)
+    probe.core.planner.proposer = Predicting(
+        EngineSettings(model="unused"), frozenset(), max_logits, tokenizer, vocab_size=0
+    )
 
 
 def stop_drafts(probe: RankProbe) -> None:
-    probe.core.proposer = None
+    probe.core.planner.proposer = None
 
 
 def step_cost(probe: RankProbe) -> dict[str, float]:

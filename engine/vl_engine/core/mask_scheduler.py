@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from vl_engine.scheduler.scheduler import ScheduledStep, Scheduler
+from vl_engine.scheduler.scheduler import ScheduledBatch, Scheduler
 from vl_engine.scheduler.sequence import Sequence
 from vl_engine.structured.grammar import too_slow
 from vl_engine.structured.masks import Masks, masks_of
@@ -66,13 +66,15 @@ class MaskScheduler:
             cost.choices -= 1
             self._ready.pop(sequence, None)
 
-    def for_step(self, step: ScheduledStep) -> dict[int, Masks]:
-        """The masks that are ready in time, by index in `step.sampled`. The other constrained sequences sit out."""
+    def for_batch(self, batch: ScheduledBatch) -> dict[int, Masks]:
+        """The masks that are ready in time, by index in `batch.sampled`. The other constrained sequences sit out."""
         if not self._costs:
             return {}
-        indices = {sequence: index for index, sequence in enumerate(step.sampled) if sequence in self._costs}
+        indices = {sequence: index for index, sequence in enumerate(batch.sampled) if sequence in self._costs}
         masks = {sequence: self._ready.pop(sequence) for sequence in indices if sequence in self._ready}
-        tasks = [(each, step.drafts.get(indices[each], []), self._costs[each]) for each in indices if each not in masks]
+        tasks = [
+            (each, batch.drafts.get(indices[each], []), self._costs[each]) for each in indices if each not in masks
+        ]
         tasks.sort(key=lambda task: task[2].step_s)
         late = [sequence for sequence, _, cost in tasks if cost.step_s > _QUICK_S]
         if quick := deque(tasks[: len(tasks) - len(late)]):
@@ -87,7 +89,7 @@ class MaskScheduler:
                 job.add_done_callback(partial(self._later, self._overran, indices.keys() - masks.keys(), results))
         for sequence in indices:
             if sequence not in masks:
-                self._scheduler.await_mask(sequence)
+                self._scheduler.pause(sequence)
         self._queue(late)
         return {indices[sequence]: each for sequence, each in masks.items()}
 
@@ -121,7 +123,8 @@ class MaskScheduler:
     def _deliver(self, results: dict[Sequence, Masks]) -> None:
         for sequence, masks in results.items():
             if not sequence.done:
-                self._ready[sequence], sequence.awaits_mask = masks, False
+                self._ready[sequence] = masks
+                self._scheduler.paused.discard(sequence)
 
     def _compute(self, tasks: deque[_Task], results: dict[Sequence, Masks], until: float = float("inf")) -> None:
         """Runs in a thread. The loop's thread may take tasks away meanwhile."""

@@ -2,48 +2,47 @@
 
 import itertools
 import time
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Iterable
 
 import numpy as np
 from torch import Tensor
 
+from vl_engine.core.sequence_table import SequenceTable
 from vl_engine.errors import EngineError, RequestError
 from vl_engine.protocol.logprobs import PromptLogprobs
 from vl_engine.protocol.messages import StepOutput
-from vl_engine.protocol.request import Failure, Report, Timings
+from vl_engine.protocol.request import Report, Timings
 from vl_engine.protocol.stats import Counters
-from vl_engine.scheduler.scheduler import ScheduledStep, Scheduler
-from vl_engine.scheduler.sequence import Sequence
+from vl_engine.scheduler.scheduler import ScheduledBatch, Scheduler
+from vl_engine.scheduler.sequence import Sequence, Status
 from vl_engine.worker.sampling.logprobs import pack_records
 from vl_engine.worker.sampling.sampler import SamplerOutput
+from vl_engine.worker.worker import StepResult
 
 _NOT_FINITE = "The model's logits are not finite. If its dtype is float16, serve it in bfloat16."
 
 
-class FailSequence(Protocol):
-    def __call__(self, sequence: Sequence, error: Failure, trusted: bool = True) -> None: ...
+class OutputProcessor:
+    def __init__(self, scheduler: Scheduler, sequences: SequenceTable, counters: Counters) -> None:
+        self._scheduler, self._counters, self._end, self._fail = scheduler, counters, sequences.end, sequences.fail
 
+    def process(self, batch: ScheduledBatch, result: StepResult) -> StepOutput | None:
+        if result.decoded and result.prompt_logprobs:  # first, since a sequence's go with its first token
+            self._add_prompt_logprobs(batch, result.prompt_logprobs)
+        return self._add_tokens(batch, result.sampled) if result.sampled else None
 
-class SchedulerOutputProcessor:
-    def __init__(
-        self, scheduler: Scheduler, counters: Counters, end: Callable[[Sequence], None], fail: FailSequence
-    ) -> None:
-        self._scheduler, self._counters, self._end, self._fail = scheduler, counters, end, fail
-
-    def process(self, step: ScheduledStep, sampler_output: SamplerOutput) -> StepOutput:
+    def _add_tokens(self, batch: ScheduledBatch, sampler_output: SamplerOutput) -> StepOutput:
         tokens, finite, logprobs = sampler_output.read()
         for index, error in sampler_output.grammar_errors.items():
-            if not step.sampled[index].done:
-                self._fail(step.sampled[index], error)
-        output = StepOutput()
-        kept = [(row, sequence) for row, sequence in enumerate(step.sampled) if row not in sampler_output.unmasked]
+            self._fail(batch.sampled[index], error)
+        output, finished = StepOutput(), Status.FINISHED
+        kept = [(row, sequence) for row, sequence in enumerate(batch.sampled) if row not in sampler_output.unmasked]
         accepted: set[int] = set()
         rejected: dict[int, int] = {}
-        if step.drafts:
-            kept, accepted, rejected = self._check_drafts(step, tokens, sampler_output)
+        if batch.drafts:
+            kept, accepted, rejected = self._check_drafts(batch, tokens, sampler_output)
         for row, sequence in kept:
-            if sequence.done:
+            if sequence.status is finished:
                 continue
             if not finite[row]:
                 self._fail(sequence, EngineError(_NOT_FINITE), trusted=False)
@@ -63,10 +62,10 @@ class SchedulerOutputProcessor:
                 output.accepted_drafts.add(len(output.seq_ids))
             elif row in rejected:
                 output.rejected_drafts[len(output.seq_ids)] = rejected[row]
-            if not sequence.reported:
+            if not sequence.prefill.reported:
                 output.reports[len(output.seq_ids)] = self._report(sequence)
-                if sequence.prompt_logprobs is not None:
-                    records, sequence.prompt_logprobs = bytes(sequence.prompt_logprobs), None
+                if sequence.scores:
+                    records, sequence.scores = bytes(sequence.scores.records), None
                     alternatives = sequence.params.prompt_logprobs or 0
                     output.prompt_logprobs[len(output.seq_ids)] = PromptLogprobs(alternatives, records)
             if stopped or len(sequence.tokens) >= sequence.max_len:
@@ -77,23 +76,22 @@ class SchedulerOutputProcessor:
         self._counters.output_tokens += len(output.seq_ids)
         return output
 
-    def add_prompt_logprobs(self, step: ScheduledStep, blocks: list[list[Tensor]]) -> None:
-        """Call it before `process`, which sends a sequence's with its first token."""
+    def _add_prompt_logprobs(self, batch: ScheduledBatch, blocks: Iterable[list[Tensor]]) -> None:
         rest = np.concatenate([pack_records(block) for block in blocks])
-        for chunk in step.chunks:
+        for chunk in batch.chunks:
             sequence, records, rest = chunk.sequence, rest[: len(chunk.scored)], rest[len(chunk.scored) :]
-            if not chunk.scored or sequence.done or sequence.prompt_logprobs is None:
+            if not chunk.scored or sequence.done or sequence.scores is None:
                 continue
             if np.isnan(records[:, 0].view(np.float32)).any():
                 self._fail(sequence, EngineError(_NOT_FINITE), trusted=False)
                 continue
             # After a preemption, a chunk may repeat tokens of a step that had not been read when it was planned.
-            records = records[sequence.scored - chunk.scored.start :]
-            sequence.prompt_logprobs += records[:, : 2 + 2 * (sequence.params.prompt_logprobs or 0)].tobytes()
-            sequence.scored += len(records)
+            records = records[sequence.scores.count - chunk.scored.start :]
+            sequence.scores.records += records[:, : 2 + 2 * (sequence.params.prompt_logprobs or 0)].tobytes()
+            sequence.scores.count += len(records)
 
     def _check_drafts(
-        self, step: ScheduledStep, tokens: list[int], sampler_output: SamplerOutput
+        self, batch: ScheduledBatch, tokens: list[int], sampler_output: SamplerOutput
     ) -> tuple[list[tuple[int, Sequence]], set[int], dict[int, int]]:
         """Each sequence keeps its first row of logits, and the row after each token of its draft until one is wrong.
 
@@ -102,8 +100,8 @@ class SchedulerOutputProcessor:
         kept: list[tuple[int, Sequence]] = []
         accepted: set[int] = set()
         rejected, first = {}, 0
-        for index, sequence in enumerate(step.sampled):
-            draft, right = step.drafts.get(index, ()), 0
+        for index, sequence in enumerate(batch.sampled):
+            draft, right = batch.drafts.get(index, ()), 0
             if index in sampler_output.unmasked:
                 first += len(draft) + 1
                 continue
@@ -129,18 +127,19 @@ class SchedulerOutputProcessor:
         counters.accepted_by_position = tuple(map(sum, positions))
 
     def _report(self, sequence: Sequence) -> Report:
-        made, sequence.encoded, sequence.reported = sequence.encoded, [], True
+        prefill = sequence.prefill
+        made, prefill.encoded, prefill.reported = prefill.encoded, [], True
         timings = Timings(
             preprocess=max((entry.load_s for entry in made), default=0.0),  # they are decoded side by side
             encoder=sum(entry.encode_s for entry in made),
-            prefill=sequence.prefill_s,
+            prefill=prefill.seconds,
         )
         elapsed = time.perf_counter() - sequence.arrival
         timings.queue = max(elapsed - timings.preprocess - timings.encoder - timings.prefill, 0.0)
         keys = {entry.key for entry in made}
         cached = tuple(span.media.key not in keys for span in sequence.spans if not span.first_row)
         self._counters.prompt_tokens += sequence.prompt_len
-        self._counters.cached_prompt_tokens += sequence.cached_tokens
+        self._counters.cached_prompt_tokens += prefill.cached_tokens
         self._counters.media += len(cached)
         self._counters.cached_media += sum(cached)
-        return Report(sequence.cached_tokens, cached, timings)
+        return Report(prefill.cached_tokens, cached, timings)

@@ -11,7 +11,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.protocol.messages import Submit
 from vl_engine.protocol.prefix import page_hashes, root_hash
 from vl_engine.protocol.request import Choice, Request
-from vl_engine.scheduler.sequence import Sequence
+from vl_engine.scheduler.sequence import PromptScores, Sequence
 from vl_engine.structured.after_reasoning import AfterReasoning, resume
 from vl_engine.structured.constraint import Constraint
 from vl_engine.structured.grammar import GrammarCompiler, Matcher
@@ -63,7 +63,7 @@ class SequenceFactory:
                 scheduling=request.scheduling,
                 matcher=_constraint(choice, rules, reasoning),
                 prediction=prediction,
-                prompt_logprobs=bytearray() if scoring and not choice.index and not choice.output_ids else None,
+                scores=PromptScores() if scoring and not choice.index and not choice.output_ids else None,
             )
             for seq_id, choice in zip(submit.seq_ids, request.choices, strict=True)
         ]
@@ -99,7 +99,7 @@ class SequenceFactory:
 
 
 def set_grammar(sequence: Sequence, grammar: Matcher) -> None:
-    """It goes innermost: inside a token filter, which lies inside what waits for the reasoning to end."""
+    """Constraints wrap in this order: reasoning, token filter, grammar."""
     if isinstance(sequence.matcher, AfterReasoning):
         sequence.matcher.answer = _around(sequence.matcher.answer, grammar)
     else:

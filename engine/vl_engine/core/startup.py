@@ -28,6 +28,8 @@ from vl_engine.protocol.messages import Output, Ready
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.startup import RankAssignment
 from vl_engine.protocol.stats import EngineInfo
+from vl_engine.scheduler.cache import CacheManager
+from vl_engine.scheduler.drafts.proposer import Proposer
 from vl_engine.scheduler.drafts.speculator import Speculator
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.worker import devices, graphs
@@ -95,12 +97,13 @@ class RankStartup:
         limits = self._limits
         if settings.max_model_len is None and self._settings.max_model_len:
             channel.report([], [shortened_context(checkpoint, self._settings)])
+        sampler = None
         if not tp.rank:
             sizes = checkpoint.config.vocab_size, limits.max_seqs, limits.max_model_len
-            self._sampler = self._allocate(
+            sampler = self._allocate(
                 "making the sampler", partial(Sampler, kernels[self._dtype].sampling, copier, *sizes)
             )
-        worker = self._allocate("allocating the KV cache", partial(Worker, model, limits, self._pages))
+        worker = self._allocate("allocating the KV cache", partial(Worker, model, limits, self._pages, sampler))
         if not settings.enforce_eager and (capture := graphs.capture_for(device)):
             capturable = capturable_graphs(kernels, self._dtype)
             self._allocate(
@@ -113,9 +116,9 @@ class RankStartup:
         settings, limits, on_gpu = self._settings, self._limits, self._device.type == "cuda"
         factory = SequenceFactory(self._checkpoint, settings)
 
-        def make_core(send: Callable[[Output], None]) -> EngineCore:
-            pool = PagePool(self._pages, settings.enable_prefix_caching)
-            return EngineCore(executor, self._sampler, factory, pool, limits, send)
+        def make_core(send: Callable[[Output], None], proposer: Proposer | None = None) -> EngineCore:
+            cache = CacheManager(PagePool(self._pages, settings.enable_prefix_caching))
+            return EngineCore(executor, factory, cache, limits, send, proposer)
 
         if on_gpu:  # a CPU's self-test has compiled its kernels, and it would take minutes over the largest image
             torch.cuda.reset_peak_memory_stats()
@@ -126,10 +129,11 @@ class RankStartup:
         if self._assignment.measure_rates:  # a replica asks for this; a script's engine starts sooner without it
             factory.prepare_for_grammars()
         executor.ping()
-        core = make_core(send)
+        proposer = None
         if settings.enable_speculation:  # not in the warm-up, whose steps are timed as plain ones
             eos_ids, vocab_size = self._checkpoint.eos_token_ids, self._checkpoint.config.vocab_size
-            core.proposer = Speculator(settings, eos_ids, limits.max_logits, lambda: factory.tokenizer, vocab_size)
+            proposer = Speculator(settings, eos_ids, limits.max_logits, lambda: factory.tokenizer, vocab_size)
+        core = make_core(send, proposer)
         if rates:
             core.rates.start_from(*rates)
         info = EngineInfo(

@@ -13,9 +13,9 @@ from vl_engine.core.loop import EngineCore
 from vl_engine.errors import StartupError
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import scored_rows
-from vl_engine.protocol.messages import Failed, Output, StepOutput, Submit
+from vl_engine.protocol.messages import Failed, StepOutput, Submit
 from vl_engine.protocol.request import Choice, Media, Prompt, Request, Span
-from vl_engine.protocol.step import EncoderItem
+from vl_engine.protocol.step import EncoderBatch, EncoderItem, StepPlan
 from vl_engine.sampling_params import SamplingParams, resolve
 from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.sequence import Sequence
@@ -43,27 +43,28 @@ class _GreyImage:
         return torch.full((1, 3, self.height, self.width), 128, dtype=torch.uint8)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _FixedDrafts:
     """A `Proposer` that fills a step's rows of logits."""
 
-    tokens: int
+    tokens: int = 0
 
     def propose(self, running: list[Sequence], cost: StepCost) -> dict[Sequence, list[int]]:
         return {sequence: [0] * self.tokens for sequence in running}
 
     def worth_waiting(self, running: list[Sequence], cost: StepCost) -> bool:
-        return True
+        return bool(self.tokens)
 
     def end(self, sequence: Sequence, trusted: bool) -> None:
         pass
 
 
-def warm_up(make_core: Callable[[Callable[[Output], None]], EngineCore], limits: EngineLimits) -> bool:
+def warm_up(make_core: Callable[..., EngineCore], limits: EngineLimits) -> bool:
     """Returns False if memory ran out, and raises StartupError for any other failure. Leaves the ranks as they were."""
     failures: list[Failed] = []
-    core = make_core(lambda output: failures.append(output) if isinstance(output, Failed) else None)
-    fitted = run_largest_batches(core, limits)
+    drafts = _FixedDrafts()
+    core = make_core(lambda output: failures.append(output) if isinstance(output, Failed) else None, proposer=drafts)
+    fitted = _run_largest_batches(core, drafts, limits)
     if fitted and not failures:
         run_sample_requests(core, limits)
     if not fitted or core.counters.out_of_memory:
@@ -73,32 +74,31 @@ def warm_up(make_core: Callable[[Callable[[Output], None]], EngineCore], limits:
     return True
 
 
-def run_largest_batches(core: EngineCore, limits: EngineLimits) -> bool:
+def _run_largest_batches(core: EngineCore, drafts: _FixedDrafts, limits: EngineLimits) -> bool:
     """The worst that the settings allow: the largest step, beside a full embedding cache and a half-encoded batch."""
-    executor, depth = core.executor, len(core.executor.worker.model.vision.blocks)
+    executor, depth = core.executor, core.executor.model.config.vision.depth
     items, pixels = _largest_encoder_batch(executor, limits)
     own_bytes = (
         items[0].tokens + sum({item.key: item.tokens for item in items}.values())
     ) * limits.embedding_token_bytes
     if not executor.reserve(max(limits.embedding_bytes - own_bytes, 0)):
         return False
-    if depth > 1 and not executor.encode(items, range(1), pixels):
+    if depth > 1 and not _encode(executor, EncoderBatch(items, range(1), pixels)):
         return False
     length = min(limits.step_tokens // limits.max_seqs, limits.max_model_len - 1)
     prompts = [Prompt([0] * length, salt=b"warm-up %d" % number) for number in range(limits.max_seqs)]
     _answer(core, ((prompt, _OPTIONS[1]) for prompt in prompts), new_tokens=1)
     _answer(core, [(Prompt([0] * min(limits.step_tokens, limits.max_model_len - 1)), _OPTIONS[1])], new_tokens=1)
     if draft_tokens := math.ceil(limits.max_logits / limits.max_seqs) - 1:
-        proposer, core.proposer = core.proposer, _FixedDrafts(draft_tokens)
+        drafts.tokens = draft_tokens
         new_tokens = min(draft_tokens + 2, limits.max_model_len - 1)
         _answer(core, [(Prompt([0]), replace(_OPTIONS[1], max_tokens=None))] * limits.max_seqs, new_tokens)
-        core.proposer = proposer
+        drafts.tokens = 0
     scored = Prompt([0] * min(scored_rows(limits.max_seqs) + 1, limits.max_model_len - 1))
     _answer(core, [(scored, SamplingParams(prompt_logprobs=1))], new_tokens=1)
-    if not executor.encode(items, range(min(depth - 1, 1), depth), pixels):
+    if not _encode(executor, EncoderBatch(items, range(min(depth - 1, 1), depth), pixels)):
         return False
-    executor.store(items)
-    executor.drop(list(pixels))
+    executor.execute(StepPlan(dropped_embeddings=list(pixels)))
     return executor.reserve(0)
 
 
@@ -116,9 +116,7 @@ def run_sample_requests(core: EngineCore, limits: EngineLimits) -> None:
     core.step()
 
 
-def measure_rates(
-    make_core: Callable[[Callable[[Output], None]], EngineCore], limits: EngineLimits
-) -> tuple[float, float, float] | None:
+def measure_rates(make_core: Callable[..., EngineCore], limits: EngineLimits) -> tuple[float, float, float] | None:
     """The seconds of a step, of a prompt token and of a patch, so that admission judges the first requests rightly.
 
     It answers ever larger images until one takes long enough. None if the settings allow none of them.
@@ -147,7 +145,7 @@ def measure_rates(
 
 
 def _grey_image(core: EngineCore, rows: int, columns: int) -> Media:
-    vision = core.executor.worker.model.config.vision
+    vision = core.executor.model.config.vision
     width, height = size = vision.frame_size(rows, columns)
     key, grid = b"grey %d %d" % (rows, columns), vision.grid(1, size)
     return Media(key, "image", grid, size, _GreyImage(height, width), patch_weight=vision.patch_weight(grid))
@@ -155,7 +153,7 @@ def _grey_image(core: EngineCore, rows: int, columns: int) -> Media:
 
 def _largest_encoder_batch(executor: Executor, limits: EngineLimits) -> tuple[list[EncoderItem], dict[bytes, Tensor]]:
     """A full batch of the largest images, for every rank that encodes. Those of one size share a cache entry."""
-    vision, items, pixels = executor.worker.model.config.vision, [], {}
+    vision, items, pixels = executor.model.config.vision, [], {}
     largest = limits.image_patches // vision.token_patches
     whole, rest = divmod(limits.encoder_patches // vision.token_patches, largest)
     for tokens in [largest] * whole + ([rest] if rest and not vision.tile_size else []):
@@ -165,10 +163,13 @@ def _largest_encoder_batch(executor: Executor, limits: EngineLimits) -> tuple[li
         )
         width, height = vision.frame_size(rows, tokens // rows)
         pixels[key] = torch.full((1, height, width, 3), 128, dtype=torch.uint8)
-        items += [
-            EncoderItem(key, range(1), tokens, tokens, rank) for rank in range(executor.worker.encoder_runner.encoders)
-        ]
+        items += [EncoderItem(key, range(1), tokens, tokens, rank) for rank in range(executor.encoders)]
     return items, pixels
+
+
+def _encode(executor: Executor, batch: EncoderBatch) -> bool:
+    executor.execute(StepPlan(encoder=batch))
+    return executor.finish().encoded
 
 
 def _answer(core: EngineCore, requests: Iterable[tuple[Prompt, SamplingParams]], new_tokens: int) -> None:

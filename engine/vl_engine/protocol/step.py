@@ -1,10 +1,12 @@
-"""The work of one step, as the engine core sends it to every rank."""
+"""The work of one step, as the scheduler plans it for every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from vl_engine.protocol.adapter import Adapter
 
 ON_DEVICE = -1  # in place of a token id: the token last sampled in the batch slot, which the host has not read yet
 
@@ -47,6 +49,15 @@ class StepInputs:
     decode_token_ids: np.ndarray | int = ON_DEVICE  # [decodes], or one value for all
     adapter_slots: np.ndarray | None = None  # [tokens], with -1 for the base model; None if no token has an adapter
 
+    def sampled_positions(self, has_drafts: bool) -> tuple[np.ndarray, np.ndarray]:
+        """For each sampled sequence: its batch slot, and its length before the token to sample and before any draft."""
+        if not has_drafts and self.num_decodes == len(self.seq_lens):
+            return self.batch_slots, self.seq_lens
+        owners = np.searchsorted(self.query_starts, self.logits_indices, side="right") - 1
+        slots = self.batch_slots[owners]
+        firsts = np.diff(slots, prepend=-1) != 0
+        return slots[firsts], self.seq_lens[owners[firsts]]
+
 
 @dataclass(frozen=True)
 class EncoderItem:
@@ -57,11 +68,39 @@ class EncoderItem:
     frame_tokens: int
     total_tokens: int  # of the whole image or video
     rank: int  # that encodes it
-    adapter_slot: int = -1  # whose vision encoder its whole batch takes
 
     @property
     def tokens(self) -> int:
         return len(self.frames) * self.frame_tokens
+
+
+class EncoderBatch(NamedTuple):
+    """Some of the vision encoder's blocks, on a batch that may take several steps."""
+
+    items: Sequence[EncoderItem]
+    blocks: range
+    pixels: Mapping[bytes, Any]  # the decoded clips, by key. They reach the other ranks through shared memory
+    adapter_slot: int = -1  # whose vision encoder it takes
+
+
+class AdapterWork(NamedTuple):
+    installs: Sequence[tuple[bytes, int]]  # digest and slot
+    dropped: Sequence[bytes]  # from host memory
+    staged: Sequence[Adapter]  # to be read into host memory, in the background
+
+
+class AdapterResult(NamedTuple):
+    installed: Sequence[bool]  # False if memory ran out
+    read: Mapping[bytes, bool]  # for each adapter whose reading has ended, whether it succeeded
+
+
+class StepPlan(NamedTuple):
+    """The ranks do its parts in this order."""
+
+    dropped_embeddings: Sequence[bytes] = ()
+    adapters: AdapterWork | None = None
+    encoder: EncoderBatch | None = None
+    decoder: StepInputs | None = None
 
 
 def rank_tokens(items: Sequence[EncoderItem], ranks: int) -> list[int]:

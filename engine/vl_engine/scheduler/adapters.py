@@ -1,13 +1,10 @@
 """Decides which adapters are in the device's slots, and holds a sequence back until its own is."""
 
 from collections import OrderedDict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count, islice
 
-import numpy as np
-
 from vl_engine.protocol.adapter import Adapter
-from vl_engine.protocol.step import StepInputs
 from vl_engine.scheduler.sequence import Sequence
 
 
@@ -30,6 +27,7 @@ class AdapterQueue:
     def __init__(self, slots: int, host_capacity: int) -> None:
         self.slots = [AdapterSlot(index) for index in range(slots)]
         self.waiting: dict[bytes, list[Sequence]] = {}  # by digest
+        self.slot_of: dict[Sequence, int] = {}  # held from before it is first scheduled until it ends
         self.on_host: OrderedDict[bytes, bool] = OrderedDict()  # whether it has been read; least recently used first
         self._host_capacity, self._clock = host_capacity, count(1)
 
@@ -40,8 +38,8 @@ class AdapterQueue:
     def remove(self, sequence: Sequence) -> bool:
         """Returns whether it was still waiting here."""
         assert sequence.adapter
-        if sequence.adapter_slot >= 0:
-            slot = self.slots[sequence.adapter_slot]
+        if sequence in self.slot_of:
+            slot = self.slots[self.slot_of.pop(sequence)]
             slot.holders -= 1
             if not slot.holders:
                 slot.since = next(self._clock)
@@ -72,8 +70,7 @@ class AdapterQueue:
         if not slot.holders:
             slot.digest, slot.since = digest, next(self._clock)
         slot.holders += len(sequences)
-        for sequence in sequences:
-            sequence.adapter_slot = slot.index
+        self.slot_of |= dict.fromkeys(sequences, slot.index)
         if digest in self.on_host:
             self.on_host.move_to_end(digest)
         return sequences
@@ -94,11 +91,3 @@ class AdapterQueue:
     def leaks(self) -> list[str]:
         """What is amiss, given that no sequence is left."""
         return ["an adapter's slot is still held"] if self.waiting or any(slot.holders for slot in self.slots) else []
-
-
-def with_adapter_slots(inputs: StepInputs, running: list[Sequence]) -> StepInputs:
-    adapted = {sequence.batch_slot: sequence.adapter_slot for sequence in running if sequence.adapter}
-    slots = [adapted.get(batch_slot, -1) for batch_slot in inputs.batch_slots.tolist()] if adapted else [-1]
-    if max(slots) < 0:
-        return inputs
-    return replace(inputs, adapter_slots=np.repeat(slots, np.diff(inputs.query_starts)))

@@ -41,8 +41,8 @@ class EmbeddingCache:
         self.capacity = capacity
         self.entries: dict[bytes, EmbeddingEntry] = {}
         self.tokens = 0
-        self.to_load: list[EmbeddingEntry] = []  # new entries; the core takes them from here
-        self.to_drop: list[bytes] = []  # keys whose tensors the ranks must free; likewise
+        self.to_load: list[EmbeddingEntry] = []  # new entries
+        self.to_drop: list[bytes] = []  # keys whose tensors the ranks must free
         self._idle: OrderedDict[bytes, EmbeddingEntry] = OrderedDict()  # next to be evicted first
         self._held_tokens = 0
 
@@ -94,6 +94,14 @@ class EmbeddingCache:
         for key in idle:
             self.discard(key)
         return bool(idle)
+
+    def take_dropped(self) -> list[bytes]:
+        dropped, self.to_drop = self.to_drop, []
+        return dropped
+
+    def take_new(self) -> list[EmbeddingEntry]:
+        new, self.to_load = self.to_load, []
+        return new
 
     def leaks(self) -> list[str]:
         """What is amiss, given that no sequence and no encoder batch is left."""

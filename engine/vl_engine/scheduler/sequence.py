@@ -1,6 +1,7 @@
 """A sequence: one choice of a request, with its tokens and its place in the caches."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 
@@ -10,6 +11,34 @@ from vl_engine.protocol.request import SchedulingClass, Span
 from vl_engine.sampling_params import SamplingParams
 from vl_engine.scheduler.embeddings import EmbeddingEntry
 from vl_engine.structured.constraint import Constraint
+
+
+class Status(Enum):
+    WAITING_FOR_GRAMMAR = auto()
+    WAITING_FOR_ADAPTER = auto()
+    WAITING = auto()  # for a batch slot and pages, when it is new or has been preempted
+    PREFILLING = auto()
+    DECODING = auto()  # its next input is the token last sampled for it, which the host may not know yet
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class PrefillRecord:
+    """For the report that goes with a sequence's first token."""
+
+    reported: bool = False
+    tokens: int = 0  # the prompt is computed this far, though preemption may have undone it
+    cached_tokens: int = 0
+    encoded: list[EmbeddingEntry] = field(default_factory=list)  # the entries that were made for it
+    seconds: float = 0.0
+
+
+@dataclass(slots=True)
+class PromptScores:
+    """The records of `PromptLogprobs` that the host has read."""
+
+    records: bytearray = field(default_factory=bytearray)
+    count: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -28,34 +57,26 @@ class Sequence:
     end_ids: frozenset[int]
     arrival: float = 0.0
     matcher: Constraint | None = None
-    awaits_mask: bool = False  # of its next token; it is not scheduled until that has been computed
     prediction: tuple[int, ...] = ()  # tokens that its answer is expected to repeat
     scheduling: SchedulingClass = SchedulingClass()
     adapter: Adapter | None = None
-    adapter_slot: int = -1  # which it holds from before it is first scheduled until it ends
-    preempted_at: float = 0.0  # when it was last preempted while it generated
-    aged: bool = False  # it waited so long that it now goes first, and is not preempted for another's priority
-
-    # The records of `PromptLogprobs` that the host has read, if it owes them, and how many those are.
-    prompt_logprobs: bytearray | None = None
-    scored: int = 0
+    scores: PromptScores | None = None  # while it owes its prompt's logprobs
+    prefill: PrefillRecord = field(default_factory=PrefillRecord)
+    status: Status = Status.WAITING
 
     # Its place in the batch, lost on preemption.
     batch_slot: int = -1  # its row in the page table and in the sampler's state
     pages: list[int] = field(default_factory=list)
-    published: int = 0  # pages offered to the prefix cache
-    computed: int = 0  # tokens whose keys and values are in the cache, or will be when the launched steps have run
-    decoding: bool = False  # its next input is the token last sampled for it, which the host may not know yet
+    computed: int = 0  # tokens that are in the cache, or will be when the launched steps have run
     held: list[tuple[Span, EmbeddingEntry]] = field(default_factory=list)  # spans not computed yet, in order
 
-    done: bool = False
+    @property
+    def decoding(self) -> bool:
+        return self.status is Status.DECODING
 
-    # For the report that goes with its first token.
-    reported: bool = False
-    prefilled: int = 0  # the prompt is computed this far, though preemption may have undone it
-    cached_tokens: int = 0
-    encoded: list[EmbeddingEntry] = field(default_factory=list)  # the entries that were made for it
-    prefill_s: float = 0.0
+    @property
+    def done(self) -> bool:
+        return self.status is Status.FINISHED
 
     def page_hash(self, page: int) -> bytes:
         while (known := len(self.page_hashes)) <= page:
@@ -67,13 +88,13 @@ class Sequence:
     @property
     def reusable_pages(self) -> int:
         """The pages that may come from the cache. A token whose logits are wanted, as the last's are, is computed."""
-        return (len(self.tokens) - 1 if self.prompt_logprobs is None else self.scored) // PAGE_SIZE
+        return (len(self.tokens) - 1 if self.scores is None else self.scores.count) // PAGE_SIZE
 
     def to_score(self, start: int, end: int) -> range:
         """The tokens of a chunk whose logits give the logprob of a prompt token, which is the one after each."""
-        if self.prompt_logprobs is None:
+        if self.scores is None:
             return range(0)
-        return range(max(start, self.scored), min(end, self.prompt_len - 1))
+        return range(max(start, self.scores.count), min(end, self.prompt_len - 1))
 
     @property
     def uncomputed(self) -> int:
@@ -83,8 +104,6 @@ class Sequence:
     @property
     def ready_tokens(self) -> int:
         """The tokens that could be computed now: those before the first image that has not been encoded."""
-        if self.awaits_mask:
-            return 0
         blocked = next((span for span, entry in self.held if not entry.ready), None)
         return self.tokens_before(blocked) if blocked else self.uncomputed
 

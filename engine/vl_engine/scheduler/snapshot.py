@@ -6,15 +6,13 @@ from vl_engine.protocol.prefix import PAGE_SIZE, fingerprint
 from vl_engine.protocol.stats import Counters, EngineStats, Rates
 from vl_engine.scheduler.adapters import AdapterQueue
 from vl_engine.scheduler.scheduler import Scheduler
-from vl_engine.scheduler.sequence import Sequence
+from vl_engine.scheduler.sequence import Sequence, Status
 
 
-def snapshot(
-    scheduler: Scheduler, rates: Rates, counters: Counters, adapters: AdapterQueue | None = None
-) -> EngineStats:
-    pool, entries = scheduler.pool, scheduler.embeddings.entries
+def snapshot(scheduler: Scheduler, rates: Rates, counters: Counters, adapters: AdapterQueue) -> EngineStats:
+    pool, entries = scheduler.cache.pool, scheduler.embeddings.entries
     unencoded = {key: entry.frame_work * (entry.frames - entry.encoded_frames) for key, entry in entries.items()}
-    held_back = [each for sequences in adapters.waiting.values() for each in sequences] if adapters else []
+    held_back = [each for sequences in adapters.waiting.values() for each in sequences]
     waiting_tokens = prefill_tokens = 0
     counted: set[bytes] = set()
     for sequence in (*scheduler.running, *scheduler.waiting):
@@ -22,7 +20,7 @@ def snapshot(
             continue
         start = max(sequence.computed, _expected_hit(sequence, scheduler, counted))
         prefill_tokens += len(sequence.tokens) - start
-        if sequence.batch_slot < 0:
+        if sequence.status is Status.WAITING:
             waiting_tokens += len(sequence.tokens) - start
             for span in (span for span in sequence.spans if span.end > start):
                 unencoded.setdefault(span.media.key, span.media.weighted_patches)
@@ -36,13 +34,13 @@ def snapshot(
         kv_tokens=pool.size * PAGE_SIZE,
         kv_used_tokens=(pool.size - pool.available) * PAGE_SIZE,
         kv_waiting_tokens=waiting_tokens,
-        cached_prefixes=frozenset(pool.advertised),
+        cached_prefixes=scheduler.cache.advertised,
         cached_media=frozenset(map(fingerprint, entries)),
         held_back_tokens=sum(sequence.uncomputed for sequence in held_back),
         held_back_patches=round(
             sum({s.media.key: s.media.weighted_patches for e in held_back for s in e.spans}.values())
         ),
-        adapters=frozenset(slot.digest for slot in adapters.slots if slot.digest) if adapters else frozenset(),
+        adapters=frozenset(slot.digest for slot in adapters.slots if slot.digest),
     )
 
 
@@ -52,4 +50,4 @@ def _expected_hit(sequence: Sequence, scheduler: Scheduler, counted: set[bytes])
     if digests and digests[-1] in counted:
         return len(digests) * PAGE_SIZE
     counted.update(digests[-1:])
-    return len(scheduler.pool.match(digests)) * PAGE_SIZE
+    return len(scheduler.cache.match(sequence)) * PAGE_SIZE

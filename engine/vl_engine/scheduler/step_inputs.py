@@ -1,4 +1,4 @@
-"""Turns a planned step into the arrays that every rank needs to run it."""
+"""Turns a scheduled batch into the arrays that every rank needs to run it."""
 
 from itertools import pairwise
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.step import ON_DEVICE, MediaPlacement, ScoredTokens, StepInputs
-from vl_engine.scheduler.scheduler import PrefillChunk, ScheduledStep
+from vl_engine.scheduler.scheduler import PrefillChunk, ScheduledBatch
 
 
 class _Decodes(NamedTuple):
@@ -20,10 +20,10 @@ class _Decodes(NamedTuple):
     positions: np.ndarray
 
 
-def build_inputs(step: ScheduledStep) -> StepInputs:
-    token_ids, batch_slots, seq_lens, kv_slots, positions = _decodes(step)
-    decodes, chunks = len(token_ids), step.chunks
-    updates = [number for place, page in step.table_updates.items() for number in (*place, page)]
+def build_inputs(batch: ScheduledBatch) -> StepInputs:
+    token_ids, batch_slots, seq_lens, kv_slots, positions = _decodes(batch)
+    decodes, chunks = len(token_ids), batch.chunks
+    updates = [number for place, page in batch.table_updates.items() for number in (*place, page)]
     table_updates = _array(updates).reshape(-1, 3).T
     if not chunks:  # the usual step, in which there is nothing to join
         counting = np.arange(decodes + 1)
@@ -59,22 +59,12 @@ def build_inputs(step: ScheduledStep) -> StepInputs:
     )
 
 
-def sampled_positions(step: ScheduledStep, inputs: StepInputs) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `step.sampled`: its batch slot, and its length before the token to sample and before any drafts."""
-    if not step.chunks and not step.drafts:
-        return inputs.batch_slots, inputs.seq_lens
-    owners = np.searchsorted(inputs.query_starts, inputs.logits_indices, side="right") - 1
-    slots = inputs.batch_slots[owners]
-    firsts = np.diff(slots, prepend=-1) != 0
-    return slots[firsts], inputs.seq_lens[owners[firsts]]
-
-
-def _decodes(step: ScheduledStep) -> _Decodes:
-    sequences, lengths = step.decodes, [each.computed for each in step.decodes]
-    if step.drafts:
+def _decodes(batch: ScheduledBatch) -> _Decodes:
+    sequences, lengths = batch.decodes, [each.computed for each in batch.decodes]
+    if batch.drafts:
         sequences, lengths, token_ids = [], [], []
-        for index, sequence in enumerate(step.decodes):
-            tokens = [sequence.tokens[-1], *step.drafts.get(index, ())]
+        for index, sequence in enumerate(batch.decodes):
+            tokens = [sequence.tokens[-1], *batch.drafts.get(index, ())]
             sequences += [sequence] * len(tokens)
             lengths += range(len(sequence.tokens), sequence.computed + 1)
             token_ids += tokens

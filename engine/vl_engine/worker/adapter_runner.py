@@ -1,7 +1,6 @@
 """One rank's adapters: those that are ready in host memory, and those in the device's slots."""
 
 import logging
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -16,6 +15,7 @@ from vl_engine.lora.vision import VisionChanges
 from vl_engine.models.interfaces import VisionEncoder
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.protocol.adapter import Adapter
+from vl_engine.protocol.step import AdapterResult, AdapterWork
 from vl_kernels import LoraRows, LoraStack
 
 logger = logging.getLogger(__name__)
@@ -47,17 +47,16 @@ class AdapterRunner:
         self._staged: dict[bytes, Future[_Staged]] = {}
         self._reader = ThreadPoolExecutor(1, "adapter-reader")
 
-    def stage(self, dropped: Sequence[bytes], adapters: Sequence[Adapter]) -> None:
-        """Frees some adapters' host memory, and starts to read others into it."""
-        for digest in dropped:
+    def run(self, work: AdapterWork) -> AdapterResult:
+        installed = [self._install(digest, slot) for digest, slot in work.installs]
+        for digest in work.dropped:
             self._staged.pop(digest).cancel()
-        self._staged |= {adapter.digest: self._reader.submit(self._read, adapter) for adapter in adapters}
+        self._staged |= {adapter.digest: self._reader.submit(self._read, adapter) for adapter in work.staged}
+        return AdapterResult(
+            installed, {key: not read.exception() for key, read in self._staged.items() if read.done()}
+        )
 
-    def progress(self) -> dict[bytes, bool]:
-        """For each adapter whose reading has ended, whether it succeeded."""
-        return {digest: not staged.exception() for digest, staged in self._staged.items() if staged.done()}
-
-    def install(self, digest: bytes, slot: int) -> bool:
+    def _install(self, digest: bytes, slot: int) -> bool:
         """Queues the copies behind the steps that still use the slot. Returns False if memory ran out."""
         staged = self._staged[digest].result()
         self.factors[slot].copy_(staged.factors, non_blocking=True)

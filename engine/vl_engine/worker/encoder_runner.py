@@ -11,7 +11,7 @@ from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.layers.forward_batch import VisionBatch
 from vl_engine.models.interfaces import VisionEncoder
 from vl_engine.planning.limits import EngineLimits
-from vl_engine.protocol.step import EncoderItem, rank_tokens
+from vl_engine.protocol.step import EncoderBatch, EncoderItem, rank_tokens
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.graphs import Capture, VisionGraphs
 
@@ -51,14 +51,14 @@ class EncoderRunner:
         if self._group.tp.size == 1:
             self.graphs = VisionGraphs(self._model, self._limits, capture)
 
-    def encode(self, items: Sequence[EncoderItem], blocks: range, clips: Sequence[Tensor]) -> bool:
+    def encode(self, batch: EncoderBatch, clips: Sequence[Tensor]) -> bool:
         """Runs some of the blocks; this rank's clips come with the first. Returns False if memory ran out."""
         all_reduces = self._group.all_reduces
-        if unless_out_of_memory(lambda: self._encode(items, blocks, clips)):
+        if unless_out_of_memory(lambda: self._encode(batch, clips)):
             return True
         self.discard()
-        patches = sum(item.tokens for item in items) * self._model.config.vision.token_patches
-        sizes = self._model.vision.all_reduce_sizes(patches, blocks)
+        patches = sum(item.tokens for item in batch.items) * self._model.config.vision.token_patches
+        sizes = self._model.vision.all_reduce_sizes(patches, batch.blocks)
         remaining = sizes[self._group.all_reduces - all_reduces :]
         self._buffer.join_all_reduces(self._group, remaining, vision_dtype(self._model.dtype))
         return False
@@ -83,10 +83,10 @@ class EncoderRunner:
         for key in keys:
             del self.embeddings[key]
 
-    def _encode(self, items: Sequence[EncoderItem], blocks: range, clips: Sequence[Tensor]) -> bool:
-        model, outputs = self._model, tuple[Tensor, ...]()
+    def _encode(self, batch: EncoderBatch, clips: Sequence[Tensor]) -> bool:
+        model, items, blocks, outputs = self._model, batch.items, batch.blocks, tuple[Tensor, ...]()
         if clips:
-            self._vision = model.vision if items[0].adapter_slot < 0 else self._adapted[items[0].adapter_slot]
+            self._vision = model.vision if batch.adapter_slot < 0 else self._adapted[batch.adapter_slot]
             self._batch = self._vision.embed(clips, model.pixels)
         if self._batch:
             outputs = self._run_blocks(self._batch, blocks)

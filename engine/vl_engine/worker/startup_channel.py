@@ -3,13 +3,11 @@
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import TypeVar
 
 from vl_engine.errors import StartupError
 from vl_engine.protocol.startup import CandidateCrashed, StageStarted, StartupReport, TrialStarted
+from vl_engine.worker.peers import Peers
 from vl_kernels import KernelTrial
-
-T = TypeVar("T")
 
 
 class StartupChannel:
@@ -19,17 +17,8 @@ class StartupChannel:
         """`peers` are rank 0's connections to the others, or another rank's one to rank 0."""
         self.excluded = excluded  # the candidates that stopped an earlier start, and how
         self.failures: set[tuple[str, str]] = set()  # operation and candidate, on any rank
-        self._rank, self._supervisor, self._peers = rank, supervisor, peers
-
-    def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It waits for them all."""
-        if self._rank:
-            self._peers[0].send(value)
-            return self._peers[0].recv()
-        values = [value, *(peer.recv() for peer in self._peers)]
-        for peer in self._peers:
-            peer.send(values)
-        return values
+        self._rank, self._supervisor = rank, supervisor
+        self.all_gather = Peers(rank, peers).all_gather
 
     def report(self, lines: Sequence[str], warnings: Sequence[str] = ()) -> None:
         """Rank 0 speaks for all."""

@@ -1,29 +1,97 @@
-"""Everything that one rank keeps on its device."""
+"""Everything that one rank keeps on its device, and how it runs a `StepPlan` there."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from vl_engine.checkpoints.loader import VisionLanguageModel
-from vl_engine.layers.device import unless_out_of_memory
+from vl_engine.layers.device import DeviceEvent, unless_out_of_memory
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.working_memory import collective_buffer_bytes
+from vl_engine.protocol.step import AdapterResult, AdapterWork, EncoderBatch, StepInputs, StepPlan
+from vl_engine.structured.masks import Masks
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.cpu_threads import CpuThreads
 from vl_engine.worker.encoder_runner import EncoderRunner
 from vl_engine.worker.graphs import Capture
 from vl_engine.worker.model_runner import ModelRunner
+from vl_engine.worker.peers import Peers
+from vl_engine.worker.sampling.sampler import Sampler, SamplerOutput
+from vl_engine.worker.sampling.state import SampledSequence
+
+
+class Sampling(NamedTuple):
+    """The part of a step that needs the tokens of the step before: see `Sampler.sample`."""
+
+    sequences: Sequence[SampledSequence]
+    drafts: Mapping[int, Sequence[int]]
+    masks: Mapping[int, Masks]
+
+
+@dataclass(slots=True)
+class StepResult:
+    """A launched step, which the device may still be running. Its tensors hold their values once `end` has happened."""
+
+    start: DeviceEvent
+    decoder_start: DeviceEvent
+    end: DeviceEvent
+    adapters: AdapterResult | None = None
+    # Whether the encoder and the decoder ran. A part of the plan that did not, ran out of memory on some rank.
+    encoded: bool = False
+    decoded: bool = False
+    sampled: SamplerOutput | None = None
+    prompt_logprobs: Sequence[list[Tensor]] = ()  # see `ModelRunner.take_prompt_logprobs`
 
 
 class Worker:
-    def __init__(self, model: VisionLanguageModel, limits: EngineLimits, pages: int) -> None:
-        self.model, self.limits = model, limits
+    """For each step, every rank calls `execute` and then `finish`. Only rank 0 has a sampler."""
+
+    def __init__(
+        self, model: VisionLanguageModel, limits: EngineLimits, pages: int, sampler: Sampler | None = None
+    ) -> None:
+        self.model, self.limits, self.sampler = model, limits, sampler
         buffer = CollectiveBuffer(collective_buffer_bytes(model, limits), model.copier.device)
         self.adapters = AdapterRunner(model, limits)
         self.encoder_runner = EncoderRunner(model, limits, buffer, self.adapters.encoders)
         self.model_runner = ModelRunner(model, limits, pages, self.encoder_runner.embeddings, buffer, self.adapters)
         self.threads = CpuThreads()
         self._reserved: Tensor | None = None
+
+    def execute(self, plan: StepPlan, clips: Sequence[Tensor], peers: Peers) -> None:
+        """`clips` are this rank's, for an encoder batch that begins."""
+        self.threads.adjust()
+        self.encoder_runner.drop(plan.dropped_embeddings)
+        adapters = plan.adapters and self._load_adapters(plan.adapters, peers)
+        start = self.model.copier.record_event()
+        result = self._result = StepResult(start, start, start, adapters)
+        inputs = plan.decoder
+        if plan.encoder:
+            result.encoded = self._encode(plan.encoder, clips, peers)
+            result.decoder_start = self.model.copier.record_event()
+            lost = set() if result.encoded else {item.key for item in plan.encoder.items}
+            if inputs and any(placement.key in lost for placement in inputs.placements):
+                inputs = None
+        self._inputs = inputs
+        if inputs:
+            result.decoded = all(peers.gather(self.model_runner.forward(inputs)))
+
+    def finish(self, sampling: Sampling | None) -> StepResult:
+        """Samples, and keeps the tokens on the device for the next step."""
+        result, inputs = self._result, self._inputs
+        if inputs and len(inputs.logits_indices):
+            if sampling and result.decoded:
+                result.sampled = unless_out_of_memory(partial(self._sample, inputs, sampling))
+                result.decoded = result.sampled is not None
+            self.model_runner.keep_sampled(
+                len(inputs.logits_indices), result.sampled.tokens if result.sampled else None
+            )
+        result.prompt_logprobs, result.end = self.model_runner.take_prompt_logprobs(), self.model.copier.record_event()
+        return result
 
     def capture_graphs(self, capture: Capture) -> None:
         self.encoder_runner.capture_graphs(capture)
@@ -39,3 +107,22 @@ class Worker:
             lambda: torch.empty(nbytes, dtype=torch.uint8, device=self.model.copier.device)
         )
         return self._reserved is not None
+
+    def _load_adapters(self, work: AdapterWork, peers: Peers) -> AdapterResult:
+        results = peers.gather(self.adapters.run(work))
+        installed = [all(each) for each in zip(*(result.installed for result in results), strict=True)]
+        ended = [digest for digest in results[0].read if all(digest in result.read for result in results)]
+        return AdapterResult(installed, {digest: all(result.read[digest] for result in results) for digest in ended})
+
+    def _encode(self, batch: EncoderBatch, clips: Sequence[Tensor], peers: Peers) -> bool:
+        if not all(peers.all_gather(self.encoder_runner.encode(batch, clips))):
+            self.encoder_runner.discard()
+            return False
+        if batch.blocks.stop == self.model.config.vision.depth:
+            self.encoder_runner.store(batch.items)
+        return True
+
+    def _sample(self, inputs: StepInputs, sampling: Sampling) -> SamplerOutput:
+        assert self.sampler
+        logits, positions = self.model_runner.take_logits(), inputs.sampled_positions(bool(sampling.drafts))
+        return self.sampler.sample(logits, sampling.sequences, *positions, sampling.drafts, sampling.masks)

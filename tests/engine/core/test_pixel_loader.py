@@ -61,7 +61,7 @@ def test_slow_documents_leave_a_thread_to_others(slow_requests, tenant, tiny_che
     [quick, _] = submit("z")
     while harness.core.wait(0):
         pass
-    harness.core._sequences[quick.seq_id].scheduling = SchedulingClass(tenant)
+    harness.core.sequences.by_id[quick.seq_id].scheduling = SchedulingClass(tenant)
     for _ in range(500):
         if not quick.token_ids:
             harness.step()

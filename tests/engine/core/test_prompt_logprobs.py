@@ -101,7 +101,7 @@ def test_a_choice_that_resumes_after_a_failover_does_not_compute_them_again(make
     resumed = dataclasses.replace(request, choices=(Choice(0, 0, output_ids=(7,)),))
     for each, owes in ((request, True), (resumed, False)):
         (sequence,) = harness.core._factory.sequences(Submit(each, (0,)))
-        assert (sequence.prompt_logprobs is not None, sequence.reusable_pages) == (owes, 0 if owes else 2)
+        assert (sequence.scores is not None, sequence.reusable_pages) == (owes, 0 if owes else 2)
 
 
 def test_a_nan_among_them_fails_the_request(make):

@@ -50,7 +50,7 @@ def harness_of(checkpoint, engine="plain", overlap=False):
 
 def run(harness, requests, proposer=None):
     """Each request arrives a step after the last. `finish` checks that no page has leaked."""
-    harness.core.proposer, answers = proposer, []
+    harness.core.planner.proposer, answers = proposer, []
     for messages, params in requests:
         answers += harness.submit(messages, params)
         harness.step()

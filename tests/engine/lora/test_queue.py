@@ -20,7 +20,7 @@ def test_a_fifth_adapter_holds_up_only_the_slot_that_it_claims():
 
     def started(*numbers):
         for number in numbers:
-            queue.add(Waiting(adapter=adapters[number], adapter_slot=-1))
+            queue.add(Waiting(adapter=adapters[number]))
         return [sequence for digest, slot in queue.assign() for sequence in queue.start(digest, slot)]
 
     long_answers = started(0, 1, 2, 3)
@@ -38,7 +38,7 @@ def test_busy_adapters_starve_none_and_no_slot_in_use_is_refilled(seed):
     for step in range(700):
         if step < 400:  # four adapters would keep all the slots busy for good
             for adapter in adapters[:4] + rng.sample(adapters[4:], step % 4 == 0):
-                queue.add(sequence := Waiting(adapter=adapter, adapter_slot=-1))
+                queue.add(sequence := Waiting(adapter=adapter))
                 arrived[sequence] = step
         if arrived and rng.random() < 0.2:
             aborted = rng.choice(list(arrived))
@@ -52,7 +52,7 @@ def test_busy_adapters_starve_none_and_no_slot_in_use_is_refilled(seed):
         _, reading = queue.to_stage()
         assert len(queue.on_host) <= 5
         for sequence, end in list(running.items()):
-            assert queue.slots[sequence.adapter_slot].digest == sequence.adapter.digest
+            assert queue.slots[queue.slot_of[sequence]].digest == sequence.adapter.digest
             if end == step:
                 assert not queue.remove(sequence)
                 del running[sequence]

@@ -12,6 +12,7 @@ from vl_engine import SamplingParams
 from vl_engine.protocol.prefix import PAGE_SIZE, page_hashes, prefix_hashes, root_hash
 from vl_engine.protocol.request import AGEING_S, Grid, Media, Prompt, SchedulingClass, Span
 from vl_engine.protocol.step import rank_tokens
+from vl_engine.scheduler.cache import CacheManager
 from vl_engine.scheduler.embeddings import EmbeddingCache
 from vl_engine.scheduler.encoder_plan import blocks_per_step, pack
 from vl_engine.scheduler.pages import PagePool
@@ -48,7 +49,7 @@ def meaning(sequence):
 class World:
     def __init__(self, pages=64, max_seqs=4, step_tokens=32, embedding_tokens=100, overlap=False, retain=True):
         self.pool, self.cache = PagePool(pages, retain), EmbeddingCache(embedding_tokens)
-        self.scheduler = Scheduler(self.pool, self.cache, max_seqs, step_tokens)
+        self.scheduler = Scheduler(CacheManager(self.pool), self.cache, max_seqs, step_tokens)
         self.step_tokens, self.overlap = step_tokens, overlap
         self.table, self.slots, self.stored = {}, {}, set()  # the device's page table, KV cache and embeddings
         self.sequences, self.in_flight, self.computed = [], [], 0
@@ -295,7 +296,7 @@ def test_sequences_that_arrive_together_share_one_prefill():
     world = World(step_tokens=16)
     sequences = [world.add(prompt_of([0] * 5, image(1, 60), [1] * 2), 1) for _ in range(4)]
     world.drain()
-    assert [sequence.cached_tokens for sequence in sequences] == [0, 64, 64, 64]
+    assert [sequence.prefill.cached_tokens for sequence in sequences] == [0, 64, 64, 64]
     assert world.computed == 67 + 3 * 3
 
 

@@ -13,7 +13,7 @@ from testbed.standins import cached, picture, tiny
 from tests.engine.worker.two_ranks import cramp, two_ranks
 from vl_engine import LLM, SamplingParams
 from vl_engine.core.warmup import warm_up
-from vl_engine.worker.executor import Executor
+from vl_engine.worker.encoder_runner import EncoderRunner
 
 VIDEO = {"role": "user", "content": [{"type": "video", "video": [picture(n, 84, 56) for n in range(6)], "fps": 2}]}
 BATCHES = {
@@ -95,7 +95,7 @@ def test_collectives_and_pixels_of_the_encoder(tiny_checkpoint, tmp_path, monkey
     for name in ("all_reduce", "all_gather", "all_gather_single", "broadcast"):
         monkeypatch.setattr(dist, name, count(name.removesuffix("_single"), getattr(dist, name)))
     for name in ("encode", "store"):
-        monkeypatch.setattr(Executor, name, within(name, getattr(Executor, name)))
+        monkeypatch.setattr(EncoderRunner, name, within(name, getattr(EncoderRunner, name)))
     with two_ranks(tiny_checkpoint, tmp_path / "store", mode) as (harness, tap):
         harness.submit([user(picture(1, 224, 224), picture(2, 56, 56), picture(3, 84, 56))], greedy(1))
         harness.wait_until_decoded(3)
@@ -110,7 +110,7 @@ def test_collectives_and_pixels_of_the_encoder(tiny_checkpoint, tmp_path, monkey
     else:
         assert encoder == {("encode", "all_reduce"): 2 * (2 * harness.model.config.vision.depth + 1)}
         assert len(tap.clips) == 4
-    assert tap.longest_message < 1000, "pixels go through shared memory"
+    assert tap.longest_message < 56 * 56 * 3, "pixels go through shared memory"
 
 
 @pytest.mark.parametrize("mode", ["data", "weights"])

@@ -24,12 +24,14 @@ class Tap:
 
     def __init__(self, connection):
         self.connection, self.clips, self.longest_message = connection, [], 0
-        self.send_bytes, self.recv, self.fileno = connection.send_bytes, connection.recv, connection.fileno
+        self.send, self.recv, self.fileno = connection.send, connection.recv, connection.fileno
 
-    def send(self, message):
-        self.clips += [clip.shape for clip in message[1][2]]
-        self.longest_message = max(self.longest_message, len(pickle.dumps(message)))
-        self.connection.send(message)
+    def send_bytes(self, message):
+        command, argument = pickle.loads(message)
+        if command == "execute" and argument[0].encoder:
+            self.clips += [clip.shape for _, clip in argument[1]]
+            self.longest_message = max(self.longest_message, len(message))
+        self.connection.send_bytes(message)
 
 
 def join(number, store, mode):

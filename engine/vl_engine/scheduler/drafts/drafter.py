@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from vl_engine.errors import RequestError
-from vl_engine.scheduler.drafts.matching import as_text
+from vl_engine.scheduler.drafts.matching import pack_tokens
 from vl_engine.scheduler.drafts.sources import Guess, Source
 from vl_engine.scheduler.sequence import Sequence
 from vl_engine.structured.constraint import Constraint
@@ -27,7 +27,7 @@ class Drafter:
         # The placeholders of images and videos say nothing, and are most of many prompts.
         starts = 0, *(span.end for span in sequence.spans)
         ends = *(span.start for span in sequence.spans), sequence.prompt_len
-        self._tokens = "".join(as_text(sequence.tokens[start:end]) for start, end in zip(starts, ends, strict=True))
+        self._tokens = "".join(pack_tokens(sequence.tokens[start:end]) for start, end in zip(starts, ends, strict=True))
         self._seen, self._past_end = sequence.prompt_len, False
         self._grammar_s = 0.0
 
@@ -51,7 +51,7 @@ class Drafter:
         if new_ids := self._sequence.tokens[self._seen :]:
             self._seen += len(new_ids)
             self._past_end |= not self._eos_ids.isdisjoint(new_ids)
-            self._tokens += (new := as_text(new_ids))
+            self._tokens += (new := pack_tokens(new_ids))
             for source in () if self._past_end else self._sources:
                 source.follow(self._tokens, new)
 
@@ -62,7 +62,7 @@ class Drafter:
         while len(draft.token_ids) < most:
             forced = forced or (fork.forced() if fork else [])
             if strayed and not forced:  # the grammar has left the match
-                tokens, strayed = self._tokens + as_text(draft.token_ids), False
+                tokens, strayed = self._tokens + pack_tokens(draft.token_ids), False
                 guesses = _likeliest([source.guesses_after(tokens) for source in self._sources])
             token, factor = next(guesses, _NO_GUESS)
             if forced:

@@ -19,7 +19,7 @@ class Match(NamedTuple):
     length: int  # which is the measure of how far to trust it
 
 
-def as_text(token_ids: Iterable[int]) -> str:
+def pack_tokens(token_ids: Iterable[int]) -> str:
     return array("I", token_ids).tobytes().decode("utf-32-le", "surrogatepass")
 
 

@@ -18,7 +18,7 @@ from vl_engine.scheduler.drafts.acceptance import (
 )
 from vl_engine.scheduler.drafts.drafter import Draft, Drafter
 from vl_engine.scheduler.drafts.earlier_answers import AnswerIndex
-from vl_engine.scheduler.drafts.matching import OPENING, as_text
+from vl_engine.scheduler.drafts.matching import OPENING, pack_tokens
 from vl_engine.scheduler.drafts.policy import break_even, draft_lengths
 from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.drafts.sources import EarlierAnswer, OwnTokens, PredictedText, Source
@@ -64,7 +64,7 @@ class Speculator:
     def end(self, sequence: Sequence, trusted: bool) -> None:
         self._drafters.pop(sequence, None)
         if self._answers and trusted and len(sequence.tokens) > sequence.prompt_len + 1:
-            self._answers.add(sequence.root_hash, as_text(sequence.tokens[max(sequence.prompt_len - OPENING, 0) :]))
+            self._answers.add(sequence.root_hash, pack_tokens(sequence.tokens[max(sequence.prompt_len - OPENING, 0) :]))
 
     def _plan(self, running: list[Sequence], cost: StepCost, unknown: int) -> dict[Sequence, list[int]]:
         """The drafts that pay. Their first `unknown` tokens stand for those still on the device, and gain nothing."""
@@ -98,7 +98,7 @@ class Speculator:
             sources.append(EarlierAnswer(acceptance, self._config, self._answers, sequence.root_hash))
         if sequence.prediction:
             opening = sequence.tokens[max(sequence.prompt_len - OPENING, 0) : sequence.prompt_len]
-            text = as_text([*opening, *sequence.prediction])
+            text = pack_tokens([*opening, *sequence.prediction])
             sources.append(PredictedText(PredictionAcceptance(self._prediction_rates), text))
         if pages := [span.media.text_layer for span in sequence.spans if span.media.text_layer and not span.first_row]:
             text = BLOCK_END.join(pages)[-MAX_CHARACTERS:]

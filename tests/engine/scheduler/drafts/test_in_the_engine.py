@@ -38,7 +38,7 @@ def answer(harness, monkeypatch):
             post(Submit(request, submit.seq_ids))
 
         monkeypatch.setattr(harness.core, "post", post_changed)
-        harness.core.proposer, before = speculator if drafts else None, harness.core.counters.steps
+        harness.core.planner.proposer, before = speculator if drafts else None, harness.core.counters.steps
         result = harness.answer(dataclasses.replace(harness.prompt(MESSAGES), salt=salt), params)
         assert result.error is None and not speculator._drafters
         return result.token_ids, harness.core.counters.steps - before

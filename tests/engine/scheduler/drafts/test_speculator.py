@@ -15,11 +15,11 @@ from vl_engine.errors import RequestError, StartupError
 from vl_engine.protocol.prefix import root_hash
 from vl_engine.scheduler.drafts import drafter
 from vl_engine.scheduler.drafts.earlier_answers import AnswerIndex
-from vl_engine.scheduler.drafts.matching import as_text, longest_match
+from vl_engine.scheduler.drafts.matching import longest_match, pack_tokens
 from vl_engine.scheduler.drafts.policy import draft_lengths
 from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.drafts.speculator import Speculator
-from vl_engine.scheduler.sequence import Sequence
+from vl_engine.scheduler.sequence import Sequence, Status
 
 EOS = 0
 COST = StepCost(step_s=0.02, token_s=0.001, wait_s=0.0)
@@ -36,7 +36,15 @@ def sequence(prompt=PROMPT, salt=b"", **fields):
     place = {"spans": (), "positions": np.zeros(0), "position_offset": 0, "page_hashes": [], "end_ids": frozenset()}
     lengths = {"prompt_len": len(prompt), "max_len": len(prompt) + 1000}
     return Sequence(
-        0, SamplingParams(), 0, list(prompt), root_hash=root_hash(salt), decoding=True, **place, **lengths, **fields
+        0,
+        SamplingParams(),
+        0,
+        list(prompt),
+        root_hash=root_hash(salt),
+        status=Status.DECODING,
+        **place,
+        **lengths,
+        **fields,
     )
 
 
@@ -56,7 +64,7 @@ def write(proposer, own, answer, cost=COST):
 def test_the_match_is_the_latest_of_the_longest():
     rng = random.Random(0)
     for _ in range(300):
-        text, tokens = (as_text(rng.choices(range(3), k=rng.randrange(1, 30))) for _ in range(2))
+        text, tokens = (pack_tokens(rng.choices(range(3), k=rng.randrange(1, 30))) for _ in range(2))
         shortest = rng.randrange(1, 4)
         found = [(n, at) for n in range(shortest, 7) for at in range(n, len(text)) if text[at - n : at] == tokens[-n:]]
         match = longest_match(text, tokens, shortest, 6)
@@ -108,7 +116,7 @@ def test_an_earlier_answer_is_drafted_from_only_if_asked_for_and_under_its_own_s
 
 
 def test_scopes_whose_hashes_collide_still_share_nothing():
-    answers, text = AnswerIndex(10), as_text(TEXT)
+    answers, text = AnswerIndex(10), pack_tokens(TEXT)
     answers.add(b"12345678 ours", text)
     assert answers.find(b"12345678 ours", text[:20], 1, 24) == (text, 20, 20)
     assert answers.find(b"12345678 theirs", text[:20], 1, 24) is None
@@ -116,11 +124,11 @@ def test_scopes_whose_hashes_collide_still_share_nothing():
 
 @pytest.mark.parametrize("bounds", [(3, 1000), (1000, 70)], ids=["answers", "tokens"])
 def test_the_oldest_answers_are_forgotten(bounds):
-    answers, texts = AnswerIndex(*bounds), [as_text(TEXT[start : start + 20]) for start in range(0, 200, 20)]
+    answers, texts = AnswerIndex(*bounds), [pack_tokens(TEXT[start : start + 20]) for start in range(0, 200, 20)]
     for text in texts:
         answers.add(b"", text)
     assert [bool(answers.find(b"", text[:9], 1, 24)) for text in texts] == [False] * 7 + [True] * 3
-    answers.add(b"", as_text(TEXT * 10))
+    answers.add(b"", pack_tokens(TEXT * 10))
     assert answers.tokens <= bounds[1]
 
 

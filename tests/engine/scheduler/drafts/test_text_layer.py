@@ -18,7 +18,7 @@ from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
 from vl_engine.protocol.messages import Submit
 from vl_engine.scheduler.drafts.acceptance import WITHIN_BLOCK_PRIORS, Acceptance
-from vl_engine.scheduler.drafts.matching import as_text
+from vl_engine.scheduler.drafts.matching import pack_tokens
 from vl_engine.scheduler.drafts.page_text import PageCursor
 from vl_engine.scheduler.drafts.proposer import StepCost
 from vl_engine.scheduler.drafts.speculator import Speculator
@@ -87,7 +87,7 @@ def test_a_wrong_text_layer_soon_costs_no_rows_and_few_searches_until_it_turns_r
 def test_no_token_is_guessed_that_the_model_has_no_embedding_for(tokenizer):
     records = [Acceptance(list(WITHIN_BLOCK_PRIORS)) for _ in range(2)]
     source = TextLayer("the harbour at Kelmouth <|im_end|>", tokenizer, tokenizer.special_ids["<|im_end|>"], *records)
-    source.follow("", as_text(tokenizer.encode("the harbour at")))
+    source.follow("", pack_tokens(tokenizer.encode("the harbour at")))
     assert tokenizer.decode(token for token, _ in source.guesses(0.0)) == " Kelmouth "
 
 
@@ -106,7 +106,7 @@ def test_in_the_engine_it_saves_steps_also_when_cached_rendered_ahead_or_resumed
     """The page's hidden text is the answer that the model gives about its pixels."""
     harness = Harness(tiny_checkpoint, async_scheduling=overlap)
     monkeypatch.setattr(RateEstimator, "step_cost", lambda *_: StepCost(0.02, 0.001, 0.001))
-    harness.core.proposer = Speculator(harness.settings, set(), 64, lambda: tokenizer, tokenizer.size)
+    harness.core.planner.proposer = Speculator(harness.settings, set(), 64, lambda: tokenizer, tokenizer.size)
     allowed = [token for token in range(tokenizer.size) if re.fullmatch(rb" [a-z]{2,}", tokenizer.token_bytes(token))]
     params = SamplingParams(seed=0, temperature=50, top_k=0, max_tokens=80, allowed_token_ids=allowed)
     post = harness.core.post

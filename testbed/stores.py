@@ -92,8 +92,9 @@ class LoopbackBucket(LoopbackStore):
             return self._error(404, "NoSuchKey")
         if request.headers.get("If-Match", self._etag(key)) != self._etag(key):
             return self._error(412, "PreconditionFailed")
-        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers["Range"]).groups())
+        first, last = re.fullmatch(r"bytes=(\d+)-(\d*)", request.headers["Range"]).groups()
         data = self.objects[key]
+        first, last = int(first), int(last or len(data) - 1)
         return 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
 
     def _list(self, query):

@@ -15,9 +15,10 @@ from vl_engine.client.engine import EngineClient
 from vl_engine.config.declaration import suggestion
 from vl_engine.engine_args import engine_settings
 from vl_engine.errors import EngineDeadError, EngineError, RequestError
+from vl_engine.frontend.blocking import PREPARED_AT_ONCE, BackgroundLoop, in_window
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Frontend, Generation
-from vl_engine.frontend.window import PREPARED_AT_ONCE, BackgroundLoop, in_window
+from vl_engine.frontend.window import Window
 from vl_engine.inputs.media.sources import is_decoded
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.raw import RawPrompt
@@ -223,14 +224,12 @@ class LLM:
             return step
 
         make_bar = use_tqdm if callable(use_tqdm) else partial(tqdm, disable=not use_tqdm)
-        # Half of the window waits, ready to take a freed batch slot.
         steps = in_window(
             inputs,
             prepare,
             lambda prepared: self._loop.start(self._answer(prepared)),
             lambda prepared: _media_bytes(prepared.generation.requests[0].prompt),
-            2 * self.settings.max_num_seqs,
-            _MEDIA_BYTES_AT_ONCE,
+            Window.for_engine(self.settings, _MEDIA_BYTES_AT_ONCE),
         )
         results: dict[int, RequestOutput | Exception] = {}
         tokens = 0

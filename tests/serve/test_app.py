@@ -6,8 +6,8 @@ import pytest
 from ray.serve._private.build_app import build_app
 
 from testbed.adapter_files import random_adapter
+from vl_engine import retry
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
-from vl_engine.checkpoints.remote import retry
 from vl_engine.errors import StartupError
 from vl_serve.app import build
 from vl_serve.cli import main

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import functools
 import hashlib
+import math
 import os
 import shutil
 from collections.abc import AsyncIterator, Set
@@ -19,6 +20,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from vl_engine.errors import EngineError, RequestError
+from vl_engine.retry import Retry
 from vl_serve import ray_internals
 from vl_serve.adapters.catalog import AdapterCatalog, CatalogSettings
 from vl_serve.adapters.listing import Listing
@@ -26,7 +28,7 @@ from vl_serve.ray_internals import bind_replica_port_to_node_address
 
 _CALL_TIMEOUT_S = 60.0  # long enough for Serve to start the catalog again
 _CHANGE_TIMEOUT_S = 900.0  # a load may download gigabytes
-_RETRY_PAUSE_S = 0.25
+_RETRY = Retry("reach the adapter catalog", lambda error: isinstance(error, RayActorError), math.inf, 1.0)
 
 
 def _session_folder(*parts: str) -> Path:
@@ -105,10 +107,7 @@ class CatalogClient:
     async def _call(self, method: str, *args: Any, timeout_s: float | None = _CALL_TIMEOUT_S) -> Any:
         """A call that meets the catalog's death is made again, and then waits for its successor."""
         async with _answered_within(timeout_s):
-            while True:
-                with contextlib.suppress(RayActorError):
-                    return await self._ask(method, *args)
-                await asyncio.sleep(_RETRY_PAUSE_S)
+            return await _RETRY.call_async(lambda: self._ask(method, *args))
 
     async def _ask(self, method: str, *args: Any) -> Any:
         response: Any = self._handle.remote(method, *args)

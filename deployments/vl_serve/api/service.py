@@ -56,7 +56,7 @@ class Service:
     ) -> None:
         """Without `adapters`, those of `lora_modules` are read here, for an engine on this machine."""
         self.settings, self.tokenizer, self.backend = settings, tokenizer, backend
-        self.frontend = Frontend(settings.engine, checkpoint, tokenizer)
+        self.frontend = Frontend(settings.engine, checkpoint, tokenizer, fitted_context=lambda: backend.max_model_len)
         self._vocab_size = checkpoint.config.vocab_size
         self._names = settings.base_names
         self.adapters = adapters or ServedAdapters(backend.telemetry.counts.adapters)
@@ -102,7 +102,6 @@ class Service:
         with_regions: bool = False,
     ) -> Generation:
         """`Frontend.prepare`, for a generation that will run on the backend."""
-        self.max_model_len()
         prompts: Sequence[Conversation | RawPrompt] = [inputs] if isinstance(inputs, Conversation) else inputs
         sources = (ref.source for prompt in prompts for ref in prompt.media)
         async with self.reading_files(sources, context.scheduling.tenant):
@@ -180,14 +179,8 @@ class Service:
         }
 
     def max_model_len(self) -> int:
-        """The longest context that is served, to which this call also holds the prompt builder.
-
-        Unless a setting gives it, each engine takes the longest that fits, which is known only once one has reported.
-        """
-        builder = self.frontend.builder
-        if self.settings.engine.max_model_len is None:
-            builder.max_model_len = self.backend.max_model_len or builder.max_model_len
-        return builder.max_model_len
+        """The longest context that is served. Unless a setting gives it, each engine takes the longest that fits."""
+        return self.frontend.builder.max_model_len
 
     def model_name(self, asked: str | None) -> str:
         """The name to answer under. A name that is not served is a 404."""

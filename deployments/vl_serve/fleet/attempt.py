@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from vl_engine.client.unread import UnreadUpdates
 from vl_engine.protocol.request import Request, Update
 from vl_serve.fleet.replica.channel import ReplicaConnection
 from vl_serve.fleet.replica.messages import EngineLost
@@ -27,10 +28,12 @@ class Attempt:
         self.drained = False  # that replica was left for a planned shutdown or a hang, not lost to a crash
         self.passed_on = False  # that replica could not get its adapter
         self.engine_lost: EngineLost | None = None
-        self.failure: Exception | None = None
         self._timeout: asyncio.TimerHandle | None = None
-        self._updates: dict[int, Update] = {}  # by choice
-        self._waiter: asyncio.Future[None] | None = None
+        self._unread = UnreadUpdates()
+
+    @property
+    def failure(self) -> Exception | None:
+        return self._unread.failure
 
     @property
     def replica(self) -> str | None:
@@ -41,15 +44,10 @@ class Attempt:
         """Buffers an update, merged with any unread one of the same choice."""
         if self.record:  # now, since a client may never read it
             self.record.charge_output(len(update.token_ids))
-        earlier = self._updates.setdefault(update.index, update)
-        if earlier is not update:
-            earlier.extend(update)
-        self._wake()
+        self._unread.add(update)
 
     def fail(self, failure: Exception) -> None:
-        """Only the first failure counts."""
-        self.failure = self.failure or failure
-        self._wake()
+        self._unread.add(failure)
 
     def set_timeout(self, seconds: float, expire: Callable[["Attempt"], None]) -> None:
         """It replaces any earlier timeout."""
@@ -62,19 +60,9 @@ class Attempt:
             self._timeout = None
 
     async def read(self) -> list[Update]:
-        """Waits for output and returns all of it. A failure is raised once the output before it has been read."""
-        while not self._updates:
-            if self.failure:
-                raise self.failure
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        updates, self._updates = self._updates, {}
-        return list(updates.values())
+        return await self._unread.read()
 
     def close(self) -> None:
         self.clear_timeout()
-        self.request = self.failure = None  # a traceback would keep the request, files and all, until a full collection
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+        # A traceback would keep the request, files and all, until a full collection.
+        self.request = self._unread.failure = None

@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import itertools
 import logging
-import math
 import time
 from collections.abc import AsyncGenerator, Mapping
 
@@ -14,6 +13,7 @@ from vl_serve.fleet.admission import AdmissionController
 from vl_serve.fleet.attempt import Attempt, ReplicaLostError
 from vl_serve.fleet.backend import UnavailableError
 from vl_serve.fleet.failover import Quarantine, RetryBudget, StreamProgress
+from vl_serve.fleet.health import ReplicaHealth
 from vl_serve.fleet.interfaces import Clock, ReplicaTransport
 from vl_serve.fleet.queue import RequestQueue
 from vl_serve.fleet.replica.channel import ConnectionEvent, ReplicaConnection
@@ -37,8 +37,6 @@ logger = logging.getLogger("ray.serve")
 
 LAST_UPDATE_TIMEOUT_S = 10.0  # a send's end and its last updates travel separately, and either may come first
 ACCEPT_TIMEOUT_S = 5.0  # for a replica to accept a request that was sent to it, which takes milliseconds
-SUSPENSION_S = 15.0  # a replica that did not answer gets no request for this long, unless it answers sooner
-_RECENT_S = 10.0
 RETRY_PAUSE_S = 0.25  # after an attempt that no replica accepted
 _HASH_INLINE_TOKENS = 4096  # hashing a longer prompt would block the event loop for over 5 ms
 
@@ -61,14 +59,8 @@ class Dispatcher:
         self._attempt_ids = itertools.count(NO_ATTEMPT + 1)
         self._attempts: dict[int, Attempt] = {}
         self._sends: dict[int, asyncio.Task[None]] = {}  # by attempt id; a send may outlive its attempt
-        self._suspensions: dict[str, asyncio.TimerHandle] = {}  # by replica
+        self.health = ReplicaHealth(fleet, clock)
         self.admission = AdmissionController(settings, metrics)
-        self._lost_at = -math.inf
-
-    @property
-    def recently_lost_a_replica(self) -> bool:
-        """Whether one has just gone while Serve still listed it, which a planned shutdown never does."""
-        return self._clock.monotonic() - self._lost_at < _RECENT_S
 
     def admit(self, scheduling: SchedulingClass = SchedulingClass(), service_s: float = 0) -> float:
         """See `Backend.admit` and `AdmissionController.admit`."""
@@ -98,7 +90,7 @@ class Dispatcher:
                     raise self._late()
                 attempt = Attempt(next(self._attempt_ids), remainder, prompt_record, deadline - now, now)
                 self._queue.add(attempt.id, profile, avoid, resumed=remainder is not request)
-                self._start_attempt(attempt, remainder.without_files(), profile, retries.on_trial)
+                self._start_attempt(attempt, remainder.without_files(), profile, retries.isolated)
                 progressed = False
                 try:
                     while not progress.finished:
@@ -129,7 +121,7 @@ class Dispatcher:
                     remainder = progress.remainder()
                     profile = RequestProfile.of(remainder, profile.prefix_hashes)
                     deadline = self._clock.monotonic() + self._settings.replica_timeout_s
-                self._refuse_if_quarantined(request)  # a copy of it may have been convicted meanwhile
+                self._refuse_if_quarantined(request)  # a copy of it may have crashed an engine meanwhile
 
     def update_replicas(self, reports: Mapping[str, ReplicaReport | None]) -> None:
         was_leaving = set(self._fleet.leaving)  # Serve unlists one in the very update that lists its replacement
@@ -137,8 +129,7 @@ class Dispatcher:
         self._move_off(was_leaving | self._fleet.leaving)
 
     def mark_dead(self, replica: str) -> None:
-        self._note_loss(replica)
-        self._fleet.mark_dead(replica)
+        self.health.mark_dead(replica)
 
     async def choose_replica(self, attempt_id: int) -> str | None:
         attempt = self._attempts.get(attempt_id)
@@ -167,7 +158,7 @@ class Dispatcher:
                 self._on_accepted(attempt, source)
             elif attempt_id != NO_ATTEMPT:  # the client has left, or Serve resent the request after its replica died
                 source.abort(attempt_id)
-                self._resume(source.replica)  # if it was suspended for accepting this one late
+                self.health.resume(source.replica)  # if it was suspended for accepting this one late
                 if attempt:
                     self._on_replica_lost(attempt, "the request was sent twice")
             if message.leaving:
@@ -213,11 +204,11 @@ class Dispatcher:
             attempt.deadline = deadline
             self._wait_in_line(attempt)
 
-    def _start_attempt(self, attempt: Attempt, request: Request, profile: RequestProfile, on_trial: bool) -> None:
+    def _start_attempt(self, attempt: Attempt, request: Request, profile: RequestProfile, isolated: bool) -> None:
         self._attempts[attempt.id] = attempt
         self._wait_in_line(attempt)
         # In the HTTP request's context, Serve would give all its prompts one id, and route only the first of them.
-        send = asyncio.create_task(self._send(attempt, request, profile, on_trial), context=contextvars.Context())
+        send = asyncio.create_task(self._send(attempt, request, profile, isolated), context=contextvars.Context())
         self._sends[attempt.id] = send
         send.add_done_callback(lambda _: self._sends.pop(attempt.id))
 
@@ -228,13 +219,14 @@ class Dispatcher:
         if attempt.connection and abort:
             attempt.connection.abort(attempt.id)
         # A replica that does not answer would never end the call, which the autoscaler counts.
-        if (not attempt.connection or attempt.replica in self._suspensions) and (send := self._sends.get(attempt.id)):
+        is_silent = not attempt.connection or self.health.is_suspended(attempt.replica)
+        if is_silent and (send := self._sends.get(attempt.id)):
             send.cancel()
         return self._queue.remove(attempt.id)
 
-    async def _send(self, attempt: Attempt, request: Request, profile: RequestProfile, on_trial: bool) -> None:
+    async def _send(self, attempt: Attempt, request: Request, profile: RequestProfile, isolated: bool) -> None:
         try:
-            await self._transport.send(attempt.id, request, profile, on_trial)
+            await self._transport.send(attempt.id, request, profile, isolated)
         except asyncio.CancelledError:
             self._on_replica_lost(attempt, "the send was cancelled")
             raise
@@ -256,35 +248,20 @@ class Dispatcher:
 
     def _on_not_accepted(self, attempt: Attempt) -> None:
         if attempt.booked:
-            self._suspend(attempt.booked)
+            self.health.suspend(attempt.booked)
         attempt.fail(ReplicaLostError(f"it did not accept the request within {ACCEPT_TIMEOUT_S:g} s"))
 
     def _on_connection_event(self, event: ConnectionEvent, source: ReplicaConnection) -> None:
         if event is ConnectionEvent.HEARD:
-            self._resume(source.replica)
+            self.health.resume(source.replica)
             return
         if event is ConnectionEvent.SILENT:
-            self._suspend(source.replica)
-        self._note_loss(source.replica)
+            self.health.suspend(source.replica)
+        self.health.note_loss(source.replica)
         for attempt in self._attempts.values():
             on_its_way = event is ConnectionEvent.SILENT and not attempt.connection and attempt.booked == source.replica
             if attempt.connection is source or on_its_way:
                 self._on_replica_lost(attempt, event.value)
-
-    def _suspend(self, replica: str) -> None:
-        if earlier := self._suspensions.get(replica):
-            earlier.cancel()
-        self._suspensions[replica] = asyncio.get_running_loop().call_later(SUSPENSION_S, self._resume, replica)
-        self._fleet.set_suspended(replica, True)
-
-    def _resume(self, replica: str) -> None:
-        if suspension := self._suspensions.pop(replica, None):
-            suspension.cancel()
-            self._fleet.set_suspended(replica, False)
-
-    def _note_loss(self, replica: str) -> None:
-        if replica in self._fleet.listed:
-            self._lost_at = self._clock.monotonic()
 
     def _move_off(self, leaving: set[str]) -> None:
         if replaced := {name for name in leaving if self._fleet.table and name not in self._fleet.table}:
@@ -307,7 +284,7 @@ class Dispatcher:
     def _count_failover(self, request: Request, attempt: Attempt, retries: RetryBudget, progressed: bool) -> None:
         """Raises UnavailableError if the request gets no further attempt."""
         retries.add_loss(attempt.drained, progressed, attempt.engine_lost)
-        if retries.convicted:
+        if retries.crashed_engine:
             self._quarantine.add(request, self._clock.monotonic())
         if not retries.allow_retry(self._settings.max_failovers):
             raise UnavailableError("The engine running this request stopped, and the request is out of retries.")

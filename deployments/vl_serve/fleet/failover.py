@@ -56,25 +56,25 @@ class RetryBudget:
     deaths: int = 0  # a replica died while it ran the request
     drains: int = 0  # a replica was shut down, hung, or was killed by another request, while it ran the request
     rejections: int = 0  # an attempt failed before it reached an engine, so the request cannot have been the cause
-    on_trial: bool = False  # the last engine died before giving it a token
-    convicted: bool = False  # so did the next, while this request was the only one on trial there
+    isolated: bool = False  # the last engine died before giving it a token, so its retry starts by itself
+    crashed_engine: bool = False  # the next engine died during that isolated retry
 
     def add_rejection(self) -> None:
         self.rejections += 1
 
     def add_loss(self, drained: bool, progressed: bool, lost: EngineLost | None = None) -> None:
         """Counts the loss of a replica that had accepted the request. `progressed`: it gave at least one token."""
-        verdict = lost.verdict if lost else None
-        if drained or verdict == "bystander":
+        cause = lost.cause if lost else None
+        if drained or cause == "another request":
             self.drains += 1
         else:
             self.deaths += 1
-        self.on_trial = not progressed and (self.on_trial or (lost is not None and verdict is None))
-        self.convicted = verdict == "culprit"
+        self.isolated = not progressed and (self.isolated or (lost is not None and cause is None))
+        self.crashed_engine = cause == "this request"
 
     def allow_retry(self, max_failovers: int) -> bool:
         within = self.deaths <= max_failovers and self.drains <= MAX_DRAINS and self.rejections <= MAX_REJECTIONS
-        return within and not self.convicted
+        return within and not self.crashed_engine
 
 
 class Quarantine:

@@ -11,7 +11,7 @@ from vl_serve.fleet.replica.messages import ReplicaReport
 class ReplicaTransport(Protocol):
     """How the dispatcher reaches replicas."""
 
-    async def send(self, attempt_id: int, request: Request, profile: RequestProfile, on_trial: bool) -> None:
+    async def send(self, attempt_id: int, request: Request, profile: RequestProfile, isolated: bool) -> None:
         """Delivers a request to the replica that `ReplicaSelector` names, and returns when that replica is done.
 
         The output goes to `Dispatcher.on_message`, and may arrive after this returns. UnavailableError means that no

@@ -72,8 +72,8 @@ class ServeBackend:
     def stream(self, request: Request, record: RequestRecord | None = None) -> AsyncGenerator[list[Update], None]:
         return self._dispatcher.stream(request, record)
 
-    async def send(self, attempt_id: int, request: Request, profile: RequestProfile, on_trial: bool) -> None:
-        attempt = ReplicaRequest(request, profile, self._listener.address, attempt_id, on_trial, self._fleet.checkpoint)
+    async def send(self, attempt_id: int, request: Request, profile: RequestProfile, isolated: bool) -> None:
+        attempt = ReplicaRequest(request, profile, self._listener.address, attempt_id, isolated, self._fleet.checkpoint)
         response: Any = self._engine.remote(attempt)
         try:
             await anext(response, None)
@@ -100,7 +100,8 @@ class ServeBackend:
             return Health("starting", 0)
         # For a moment after a replica is killed, the status is still HEALTHY, with its replacement starting.
         scaled_to_zero = not any(count for state, count in engine.replica_states.items() if state != "STOPPING")
-        return Health("idle" if scaled_to_zero and not self._dispatcher.recently_lost_a_replica else "unavailable", 0)
+        is_idle = scaled_to_zero and not self._dispatcher.health.recently_lost_a_replica
+        return Health("idle" if is_idle else "unavailable", 0)
 
     async def metrics(self) -> bytes:
         own = self.telemetry.counts

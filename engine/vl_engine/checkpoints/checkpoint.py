@@ -11,7 +11,7 @@ from vl_engine.checkpoints.peft_format.config import CONFIG_FILE, AdapterConfig,
 from vl_engine.checkpoints.processor_files import added_tokens, processor_configs, read_json, stored_templates
 from vl_engine.checkpoints.remote.hub import HubFiles
 from vl_engine.checkpoints.remote.s3 import S3Files
-from vl_engine.checkpoints.safetensors_header import tensor_ends
+from vl_engine.checkpoints.safetensors_header import tensor_names
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
@@ -148,7 +148,7 @@ class Checkpoint:
     def _quantized_modules(self) -> frozenset[str] | None:
         """None unless an index, or a weight file that is here already, names the tensors."""
         index = self.read_json(f"{_WEIGHT_FILES[0]}.index.json").get("weight_map")
-        names = filter(None, map(self.family.tensor_name, index or tensor_ends(self.folder / _WEIGHT_FILES[0])))
+        names = filter(None, map(self.family.tensor_name, index or tensor_names(self.folder / _WEIGHT_FILES[0])))
         return frozenset(name.rpartition(".")[0] for name in names if name.endswith(SCALE_SUFFIXES)) or None
 
     @cached_property

@@ -16,10 +16,12 @@ from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.client.detokenizer import Detokenizer
 from vl_engine.client.repetition import RepetitionDetector
 from vl_engine.client.supervisor import Supervisor
+from vl_engine.client.unread import UnreadUpdates
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, RequestError
 from vl_engine.lora.store import check_adapter, with_adapter_defaults
 from vl_engine.planning.limits import check_split
+from vl_engine.protocol.context import room_for_answer
 from vl_engine.protocol.messages import Abort, Failed, FileRequest, MediaFile, StepOutput, Submit
 from vl_engine.protocol.request import Failure, PixelSource, Report, Request, Update
 from vl_engine.sampling_params import RepetitionDetectionParams
@@ -117,27 +119,19 @@ class EngineClient:
     async def generate(self, request: Request) -> AsyncGenerator[list[Update]]:
         """Yields the output since the last yield, as one update for each choice. Closing it aborts the request."""
         loop = asyncio.get_running_loop()
-        arrived: asyncio.Queue[Update | Failure] = asyncio.Queue()
+        unread = UnreadUpdates()
 
         def deliver(item: Update | Failure) -> None:
             if not loop.is_closed():
-                loop.call_soon_threadsafe(arrived.put_nowait, item)
+                loop.call_soon_threadsafe(unread.add, item)
 
         self.submit(request, deliver)
         unfinished = len(request.choices)
         try:
             while unfinished:
-                merged: dict[int, Update] = {}
-                item: Update | Failure | None = await arrived.get()
-                while isinstance(item, Update):
-                    unfinished -= item.finish_reason is not None
-                    if (earlier := merged.setdefault(item.index, item)) is not item:
-                        earlier.extend(item)
-                    item = None if arrived.empty() else arrived.get_nowait()
-                if merged:
-                    yield list(merged.values())
-                if item is not None:
-                    raise item
+                updates = await unread.read()
+                unfinished -= sum(update.finish_reason is not None for update in updates)
+                yield updates
         finally:
             if unfinished:
                 self.abort(request.id)
@@ -154,12 +148,7 @@ class EngineClient:
         ids, params = request.prompt.token_ids, request.params
         if not ids or min(ids) < 0 or max(ids) >= self.checkpoint.config.vocab_size:
             raise RequestError("The prompt must consist of at least one token, all in the vocabulary.", "prompt")
-        if (room := self.info.max_model_len - len(ids)) < 1:
-            raise RequestError(
-                f"This model's maximum context length is {self.info.max_model_len} tokens (max_model_len), answer "
-                f"included, and the prompt has {len(ids)} tokens. Shorten it.",
-                "prompt",
-            )
+        room = room_for_answer(self.info.max_model_len, len(ids))
         if params.min_tokens > room:
             raise RequestError(f"min_tokens must be at most {room}, the context that the prompt leaves.", "min_tokens")
         new_tokens = min(params.max_tokens or 0, room)

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, aclosing, nullcontext
 from functools import partial
@@ -10,12 +11,14 @@ from typing import Any
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.client.reasoning import opens_reasoning, spells_out_reasoning
+from vl_engine.client.unread import UnreadUpdates
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent, PrefillInfo, TokenUsage
 from vl_engine.frontend.output_processor import OutputCollector, OutputProcessor
 from vl_engine.frontend.regions import find_regions, region_media
 from vl_engine.frontend.request_budget import RequestBudget
+from vl_engine.frontend.window import Window
 from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
 from vl_engine.inputs.prompts.raw import RawPrompt
@@ -42,9 +45,15 @@ class Frontend:
     """
 
     def __init__(
-        self, settings: EngineSettings, checkpoint: Checkpoint, tokenizer: Tokenizer, *, trusted: bool = False
+        self,
+        settings: EngineSettings,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        *,
+        trusted: bool = False,
+        fitted_context: Callable[[], int | None] = lambda: None,
     ) -> None:
-        self.builder = PromptBuilder(settings, checkpoint, tokenizer, trusted=trusted)
+        self.builder = PromptBuilder(settings, checkpoint, tokenizer, trusted=trusted, fitted_context=fitted_context)
         self._family, self._tokenizer = checkpoint.family, tokenizer
         self._limits = None if trusted else settings
         self._repetition_detection = settings.repetition_detection
@@ -87,16 +96,28 @@ class Frontend:
             for source in sources:
                 prompts.append(await self.builder.build(source, tenant, truncation, adapter))
                 budget.add_prompt(prompts[-1])
+
+        def read_options() -> tuple[list[SamplingParams], tuple[tuple[int, ...], ...]]:
+            return budget.fit_answers(self.builder.fit_params(prompts, params)), self.builder.bad_word_ids(params)
+
         has_lists = params.logit_bias or params.stop_token_ids or params.allowed_token_ids or params.bad_words
-        make = partial(self.builder.requests, id, prompts, params, choices)
-        made = await asyncio.to_thread(make) if has_lists else make()  # it reads every item of those
+        fitted, bad_word_ids = await asyncio.to_thread(read_options) if has_lists else read_options()
         requests, processors = [], []
-        for position, request in enumerate(budget.fit_answers(made)):
-            prompt = request.prompt
+        for position, prompt in enumerate(prompts):
             reasoning = self._reasons(prompt, params, spelled_out)
             splits = reasoning and isinstance(inputs, Conversation)  # a raw prompt's text is simply continued
-            request = dataclasses.replace(request, scheduling=scheduling, prediction_ids=prediction_ids)
-            requests.append(dataclasses.replace(request, reasoning=reasoning, splits_reasoning=splits))
+            request = Request(
+                id if len(prompts) == 1 else f"{id}-{position}",
+                prompt,
+                fitted[position],
+                choices[position],
+                scheduling=scheduling,
+                bad_word_ids=bad_word_ids,
+                prediction_ids=prediction_ids,
+                reasoning=reasoning,
+                splits_reasoning=splits,
+            )
+            requests.append(request)
             indices = region_media(prompt, sources[position].regions_media_index)
             finder = partial(self._regions, prompt, indices, params.n) if with_regions else None
             processors += [OutputProcessor(tools, finder, splits) for _ in range(params.n)]
@@ -146,12 +167,11 @@ class Generation:
         self._n = requests[0].params.n
         self._prefills: list[PrefillInfo | None] = [None] * len(requests)
         self._scored = requests[0].params.prompt_logprobs is not None
-        self._early: dict[int, dict[int, Update]] = {}  # by prompt and choice: what came before the prompt's logprobs
+        self._early = defaultdict[int, UnreadUpdates](UnreadUpdates)  # by prompt: what came before its logprobs
 
     async def events(self) -> AsyncGenerator[list[OutputEvent], None]:
         """Yields all the events that are ready, each time it is resumed. Closing it aborts the requests."""
-        updates = self._stream(self.requests[0]) if len(self.requests) == 1 else self._merged_updates()
-        async with aclosing(updates):
+        async with aclosing(run_together(self.requests, self._stream)) as updates:
             async for batch in updates:
                 events, tokens = [], 0
                 for update in self._after_prompt_logprobs(batch) if self._scored else batch:
@@ -179,9 +199,9 @@ class Generation:
             position = update.index // self._n
             if self._prefills[position] or update.prompt_logprobs:
                 yield update
-                yield from self._early.pop(position, {}).values()
-            elif (earlier := self._early.setdefault(position, {}).setdefault(update.index, update)) is not update:
-                earlier.extend(update)
+                yield from self._early[position].take()
+            else:
+                self._early[position].add(update)
 
     def _process(self, update: Update) -> OutputEvent:
         position = update.index // self._n
@@ -215,34 +235,36 @@ class Generation:
         ]
         return PrefillInfo(report.cached_tokens, media, report.timings, update.prompt_logprobs)
 
-    async def _merged_updates(self) -> AsyncGenerator[list[Update], None]:
-        """The updates of all the requests, with the choices numbered across them. The first error ends them all."""
-        running = min(len(self.requests), _PROMPTS_AT_ONCE)
-        queue: asyncio.Queue[list[Update] | Exception | None] = asyncio.Queue(running)  # None: a worker has ended
 
-        async def work(requests: Iterator[tuple[int, Request]]) -> None:
-            try:
-                for position, request in requests:
-                    offset = position * self._n
-                    async with aclosing(self._stream(request)) as stream:
-                        async for updates in stream:
-                            await queue.put([dataclasses.replace(u, index=offset + u.index) for u in updates])
-            except Exception as error:
-                await queue.put(error)
-            else:
-                await queue.put(None)
+def run_together(requests: Sequence[Request], stream: StreamFunction) -> AsyncGenerator[list[Update], None]:
+    """The updates of all the requests, with the choices numbered across them. The first error ends them all."""
+    return stream(requests[0]) if len(requests) == 1 else _merged_updates(requests, stream)
 
-        shared = enumerate(self.requests)
-        workers = [asyncio.create_task(work(shared)) for _ in range(running)]
+
+async def _merged_updates(requests: Sequence[Request], stream: StreamFunction) -> AsyncGenerator[list[Update], None]:
+    unread, n = UnreadUpdates(), requests[0].params.n
+
+    async def forward(request: Request, offset: int) -> None:
+        async with aclosing(stream(request)) as batches:
+            async for updates in batches:
+                for update in updates:
+                    unread.add(dataclasses.replace(update, index=offset + update.index))
+
+    async def run_all() -> None:
         try:
-            while running:
-                items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
-                running -= items.count(None)
-                if failure := next((item for item in items if isinstance(item, Exception)), None):
-                    raise failure
-                if updates := [update for item in items if isinstance(item, list) for update in item]:
-                    yield updates
-        finally:
-            for worker in workers:
-                worker.cancel()
-            await asyncio.gather(*workers, return_exceptions=True)
+            async with Window(_PROMPTS_AT_ONCE) as window:
+                for position, request in enumerate(requests):
+                    await window.start(forward(request, position * n))
+        except Exception as error:
+            unread.add(error)
+
+    running, unfinished = asyncio.create_task(run_all()), len(requests) * n
+    try:
+        while unfinished:
+            updates = await unread.read()
+            unfinished -= sum(update.finish_reason is not None for update in updates)
+            yield updates
+        await running
+    finally:
+        running.cancel()
+        await asyncio.wait([running])

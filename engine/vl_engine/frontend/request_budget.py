@@ -1,11 +1,10 @@
 """Bounds the products of a request's sizes, such as prompts times `n` times biases, which each pass their own limit."""
 
-import dataclasses
 import sys
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
-from vl_engine.protocol.request import Prompt, Request
+from vl_engine.protocol.request import Prompt
 from vl_engine.sampling_params import SamplingParams, fit_to_room
 
 _SCORED_WEIGHT = 4  # a token with its logprobs takes up to so many times the memory of one without
@@ -42,18 +41,18 @@ class RequestBudget:
         if self._prompt_tokens >= self._most_tokens:
             raise self._too_many_tokens("The prompts have", "Send fewer in each request.", "prompt")
 
-    def fit_answers(self, requests: list[Request]) -> list[Request]:
+    def fit_answers(self, fitted: list[SamplingParams]) -> list[SamplingParams]:
         """Answers that may run to the end of the context share what is left. A max_tokens within it must fit."""
         params = self._params
         left = (self._most_tokens - self._prompt_tokens) // _weight(params.logprobs)
-        lengths = [request.params.max_tokens or 0 for request in requests]
+        lengths = [each.max_tokens or 0 for each in fitted]
         if params.n * sum(lengths) <= left:
-            return requests
+            return fitted
         share = left // self._answers
         if params.max_tokens in lengths or share < max(params.min_tokens, 1):
             advice = f"Ask for fewer answers, or for at most {share} tokens in each."
             raise self._too_many_tokens(f"The prompts and {self._answers} answers could have", advice, "max_tokens")
-        return [dataclasses.replace(request, params=fit_to_room(request.params, share)) for request in requests]
+        return [fit_to_room(each, share) for each in fitted]
 
     def _too_many_tokens(self, subject: str, advice: str, param: str) -> RequestError:
         return RequestError(

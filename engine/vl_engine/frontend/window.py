@@ -1,75 +1,65 @@
-"""Lets a caller that blocks run any number of prompts, a bounded number at a time."""
+"""Runs any number of requests, a bounded number at a time."""
 
 import asyncio
-import itertools
-import queue
-import threading
-from collections import deque
-from collections.abc import Callable, Coroutine, Generator, Iterator
-from concurrent.futures import Future
-from typing import Any, TypeVar
+import math
+from collections.abc import Coroutine
+from typing import Any, Self
 
-PREPARED_AT_ONCE = 16  # prompts whose files are being read
+from vl_engine.config.settings import EngineSettings
 
-_Input = TypeVar("_Input")
-_Prepared = TypeVar("_Prepared")
+BYTES_AT_ONCE = 512 * 2**20  # of the media of an engine's requests that run or wait for a batch slot
 
 
-class BackgroundLoop:
-    """An event loop in its own thread, so that the caller's thread may be running one already, as a notebook's is."""
+class Window:
+    """The open requests, bounded in number and in the bytes that they hold.
 
-    def __init__(self) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._stopped = asyncio.Event()
-        threading.Thread(target=self._serve, name="vl-llm", daemon=True).start()
-
-    def start(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopped.set)
-
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._stopped.wait())
-
-
-def in_window(
-    inputs: Iterator[_Input],
-    prepare: Callable[[_Input], Future[_Prepared]],
-    answer: Callable[[_Prepared], Future[Any]],
-    media_bytes: Callable[[_Prepared], int],
-    size: int,
-    most_bytes: int,
-) -> Generator[tuple[int, Future[Any]], None, None]:
-    """Yields each input's position and its last step, once that has ended. Closing it aborts those that are open.
-
-    Prompts reach the engine in order. At most `size` of them are there at once, and fewer if their media are large.
+    On an event loop, use `start` inside `async with`: leaving waits for the open requests, and the first that raises
+    cancels the rest. A caller that blocks does its own waiting, and uses `add`, `remove` and `is_full`.
     """
-    numbered, ended = enumerate(inputs), queue.SimpleQueue[Future[Any]]()
-    preparing: deque[tuple[int, Future[_Prepared]]] = deque()
-    running: dict[Future[Any], tuple[int, int]] = {}  # the position, and the bytes of media
-    held = 0
-    try:
-        while True:
-            for position, input in itertools.islice(numbered, PREPARED_AT_ONCE - len(preparing)):
-                preparing.append((position, step := prepare(input)))
-                step.add_done_callback(ended.put)
-            if preparing and preparing[0][1].done() and len(running) < size and held < most_bytes:
-                position, step = preparing.popleft()
-                if step.cancelled() or step.exception():
-                    yield position, step
-                    continue
-                weight = media_bytes(step.result())
-                running[answering := answer(step.result())] = position, weight
-                held += weight
-                answering.add_done_callback(ended.put)
-            elif not preparing and not running:
-                return
-            elif (last := ended.get()) in running:
-                position, weight = running.pop(last)
-                held -= weight
-                yield position, last
-    finally:
-        for unfinished in (*running, *(step for _, step in preparing)):
-            unfinished.cancel()
+
+    def __init__(self, size: int, most_bytes: float = math.inf) -> None:
+        self._size, self._free_bytes = size, most_bytes
+        self.open: dict[Any, int] = {}  # the bytes of each future
+        self._ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()
+
+    @classmethod
+    def for_engine(cls, settings: EngineSettings, most_bytes: int = BYTES_AT_ONCE) -> Self:
+        """Enough to keep an engine full: half of the requests wait, ready to take a freed batch slot."""
+        return cls(2 * settings.max_num_seqs, most_bytes)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.open) >= self._size or self._free_bytes <= 0
+
+    def add(self, future: Any, size: int = 0) -> None:
+        self.open[future] = size
+        self._free_bytes -= size
+
+    def remove(self, future: Any) -> None:
+        self._free_bytes += self.open.pop(future)
+
+    def cancel(self) -> None:
+        for future in self.open:
+            future.cancel()
+
+    async def start(self, request: Coroutine[Any, Any, None], size: int = 0) -> None:
+        """Returns once there is room for another. `size` is the bytes that the request holds."""
+        self.add(task := asyncio.create_task(request), size)
+        task.add_done_callback(self._ended.put_nowait)
+        while self.is_full or not self._ended.empty():
+            await self._wait_for_one()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        try:
+            while self.open and not error:
+                await self._wait_for_one()
+        finally:
+            self.cancel()
+            await asyncio.gather(*self.open, return_exceptions=True)
+
+    async def _wait_for_one(self) -> None:
+        self.remove(task := await self._ended.get())
+        task.result()

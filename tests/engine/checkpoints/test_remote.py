@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from testbed.stores import files_in
-from vl_engine import LLM, SamplingParams
+from vl_engine import LLM, SamplingParams, retry
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER, Checkpoint
-from vl_engine.checkpoints.remote import retry, s3
+from vl_engine.checkpoints.remote import s3
 from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
 
@@ -20,7 +20,6 @@ URL, WEIGHTS = "s3://models/demo", (DEMO_FOLDER / "model.safetensors").read_byte
 @pytest.fixture(autouse=True)
 def small_ranges_and_short_pauses(monkeypatch):
     monkeypatch.setattr(s3, "RANGE_BYTES", 100_000)
-    monkeypatch.setattr(s3, "_READ_BYTES", 10_000)
     monkeypatch.setattr(retry, "FIRST_PAUSE_S", 0.002)
     monkeypatch.setattr(retry, "LONGEST_PAUSE_S", 0.05)
 
@@ -35,12 +34,11 @@ def weights_of(checkpoint):
 
 
 def test_pauses_double_up_to_a_limit_and_end_at_the_deadline(monkeypatch):
-    now, pauses, backoff = 0.0, [], retry.Backoff("it", 2)
-    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: now}))
-    while (pause_s := backoff.next_pause_s(OSError())) is not None:
-        pauses.append(pause_s)
-        now += pause_s
-    assert now == pytest.approx(2)
+    pauses = []
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: sum(pauses)}))
+    with pytest.raises(ZeroDivisionError):
+        retry.Retry("divide", lambda error: True, 2).call(lambda: 1 / 0, pauses.append)
+    assert sum(pauses) == pytest.approx(2)
     for number, pause_s in enumerate(pauses[:-1]):
         assert 0.5 <= pause_s / min(retry.FIRST_PAUSE_S * 2**number, retry.LONGEST_PAUSE_S) <= 1
 
@@ -51,8 +49,6 @@ def test_weights_come_whole_from_a_bucket_that_fails_two_requests_in_three(bucke
     checkpoint = Checkpoint(URL)
     assert weights_of(checkpoint) == WEIGHTS
     assert files_in(DEMO_FOLDER).items() <= files_in(checkpoint.folder).items()
-    starts = [int(each.headers["Range"][len("bytes=") :].partition("-")[0]) for each in weight_reads(bucket)]
-    assert any(start % s3.RANGE_BYTES for start in starts)  # a read that was cut went on where it was
 
 
 def test_ranges_are_read_at_the_same_time(bucket):

@@ -109,7 +109,7 @@ class FakeReplica:
         self.hung = False  # what it says of its engine
         self.waiting_work = {}  # by scheduling class
         self.queue_s = 0.0  # the wait that it reports with a first token
-        self._trials, self._on_trial = asyncio.Lock(), None
+        self._isolation, self._isolated = asyncio.Lock(), None
 
     def abort(self, attempt_id):
         self.aborted.append(attempt_id)
@@ -137,7 +137,7 @@ class FakeReplica:
         if how == "drain":
             self._fleet.remove(self.name)
 
-    async def generate(self, attempt_id, request, on_trial):
+    async def generate(self, attempt_id, request, isolated):
         self.received.append(request)
         if self._stopped == "freeze":
             await asyncio.Event().wait()
@@ -148,19 +148,19 @@ class FakeReplica:
         self.post(attempt_id, self.load_update())
         if self.lacks_adapters:
             return self.post(attempt_id, AdapterUnavailable("its disk is full"))
-        async with self._trials if on_trial else contextlib.nullcontext():
-            if on_trial and not self._stopped:
-                self._on_trial = attempt_id
+        async with self._isolation if isolated else contextlib.nullcontext():
+            if isolated and not self._stopped:
+                self._isolated = attempt_id
             if request.id == self.stops_for:
                 self.stop("engine")
             await asyncio.sleep(STEP_S)
-            if on_trial and not self._stopped:
-                self._on_trial = None
+            if isolated and not self._stopped:
+                self._isolated = None
         positions = {choice: len(choice.output_ids) for choice in request.choices}
         while positions and attempt_id not in self.aborted:
             if self._stopped == "engine":
-                verdict = self._on_trial and ("culprit" if self._on_trial == attempt_id else "bystander")
-                return self.post(attempt_id, EngineLost("The engine died.", verdict))
+                cause = self._isolated and ("this request" if self._isolated == attempt_id else "another request")
+                return self.post(attempt_id, EngineLost("The engine died.", cause))
             if self._stopped == "freeze":
                 await asyncio.Event().wait()
             if self._stopped == "silence":
@@ -205,19 +205,19 @@ class FakeFleet:
     def publish(self):
         self.dispatcher.update_replicas({name: self[name].report() for name in self._listed})
 
-    async def send(self, attempt_id, request, profile, on_trial):
+    async def send(self, attempt_id, request, profile, isolated):
         self.open_sends += 1
         try:
-            await self.deliver(attempt_id, request, on_trial)
+            await self.deliver(attempt_id, request, isolated)
         finally:
             self.open_sends -= 1
 
-    async def deliver(self, attempt_id, request, on_trial):
+    async def deliver(self, attempt_id, request, isolated):
         while True:
             name = await self.dispatcher.choose_replica(attempt_id)
             await asyncio.sleep(HOP_S)
             if name and self[name].reachable:
-                return await self[name].generate(attempt_id, request, on_trial)
+                return await self[name].generate(attempt_id, request, isolated)
 
     async def ask(self, request, record=None):
         """The tokens of each choice."""

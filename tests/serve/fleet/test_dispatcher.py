@@ -355,7 +355,7 @@ async def test_a_fault_of_the_request_is_passed_on_and_not_retried():
 
 @in_fake_time
 async def test_a_deployment_that_failed_to_start_is_not_retried():
-    async def deliver(attempt_id, request, on_trial):
+    async def deliver(attempt_id, request, isolated):
         raise UnavailableError("The engine replicas failed to start.")
 
     fleet = FakeFleet({})
@@ -415,11 +415,11 @@ async def test_a_replica_that_accepts_a_withdrawn_request_is_told_to_abort_it():
 
 @in_fake_time
 async def test_a_send_that_serve_would_repeat_after_the_client_left_is_cancelled():
-    async def deliver(attempt_id, request, on_trial):
+    async def deliver(attempt_id, request, isolated):
         replica = fleet[await fleet.dispatcher.choose_replica(attempt_id)]
         replica.post(attempt_id, replica.load_update())
         await sleep(1)  # the replica dies before Serve has heard that it accepted
-        await FakeFleet.deliver(fleet, attempt_id, request, on_trial)
+        await FakeFleet.deliver(fleet, attempt_id, request, isolated)
 
     fleet = FakeFleet({"a": 0.0, "b": 0.0})
     fleet.deliver = deliver

@@ -47,7 +47,7 @@ def test_retries_are_bounded(drained, progressed, retries):
     budget, allowed = RetryBudget(), []
     for _ in range(20):
         budget.add_loss(
-            drained, progressed, None if drained else EngineLost("", "culprit" if budget.on_trial else None)
+            drained, progressed, None if drained else EngineLost("", "this request" if budget.isolated else None)
         )
         allowed.append(budget.allow_retry(max_failovers=3))
     assert allowed == [True] * retries + [False] * (20 - retries)

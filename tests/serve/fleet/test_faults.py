@@ -11,7 +11,8 @@ from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.protocol.messages import MediaFile
 from vl_engine.protocol.request import Grid, Media, Prompt, Span, Update
 from vl_serve.fleet.backend import OverloadedError, UnavailableError
-from vl_serve.fleet.dispatcher import ACCEPT_TIMEOUT_S, RETRY_PAUSE_S, SUSPENSION_S
+from vl_serve.fleet.dispatcher import ACCEPT_TIMEOUT_S, RETRY_PAUSE_S
+from vl_serve.fleet.health import SUSPENSION_S
 from vl_serve.fleet.replica.channel import ConnectionEvent
 from vl_serve.fleet.replica.messages import NO_ATTEMPT, FileNeeded, ReplicaReport
 from vl_serve.fleet.state import FleetState
@@ -81,21 +82,21 @@ async def test_a_leaving_replica_serves_until_there_is_another_and_then_loses_it
     assert (+fleet.metrics.failovers, fleet["a"].aborted) == ({"drain": 1}, [1])
 
 
-@pytest.mark.parametrize("culprit", [0, 3, 6])
+@pytest.mark.parametrize("fatal", [0, 3, 6])
 @in_fake_time
-async def test_only_the_request_that_kills_engines_is_quarantined_and_its_neighbours_are_answered(culprit):
+async def test_only_the_request_that_kills_engines_is_quarantined_and_its_neighbours_are_answered(fatal):
     fleet = FakeFleet({"0": 0.0}, max_failovers=1)
-    fleet["0"].stops_for = f"r{culprit}"
+    fleet["0"].stops_for = f"r{fatal}"
     streams = [fleet.start(request(seed)) for seed in range(7)]
     for name in "12":
         await sleep(2)
         fleet.add(name)
-        fleet[name].stops_for = f"r{culprit}"
+        fleet[name].stops_for = f"r{fatal}"
     outcomes = await asyncio.gather(*streams, return_exceptions=True)
-    assert isinstance(outcomes.pop(culprit), UnavailableError)
-    assert outcomes == [answer(request(seed)) for seed in range(7) if seed != culprit]
+    assert isinstance(outcomes.pop(fatal), UnavailableError)
+    assert outcomes == [answer(request(seed)) for seed in range(7) if seed != fatal]
     with pytest.raises(UnavailableError, match="not accepted again"):
-        await fleet.ask(request(culprit))
+        await fleet.ask(request(fatal))
     assert await fleet.ask(request(1)) == answer(request(1))
     await fleet.assert_nothing_is_held()
 

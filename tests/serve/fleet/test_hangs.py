@@ -59,7 +59,7 @@ async def test_a_hung_replicas_stream_stays_until_there_is_another_replica_and_t
 
 
 @in_fake_time
-async def test_leaving_silent_engines_costs_no_failover_and_convicts_nobody():
+async def test_leaving_silent_engines_costs_no_failover_and_quarantines_nobody():
     fleet = FakeFleet({"a": 0.0, "b": 1.0, "c": 2.0}, max_failovers=0)
     stream = fleet.start(request())
     for attempt, name in ((1, "a"), (2, "b")):

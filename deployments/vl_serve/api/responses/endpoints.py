@@ -30,7 +30,6 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
 
 async def count_input_tokens(service: Service, fields: ResponsesRequest) -> shapes.InputTokenCount:
     service.model_name(fields.model)
-    service.max_model_len()
     transcript, conversation = await asyncio.to_thread(_read, service, fields)
     conversation = dataclasses.replace(conversation, cache_salt=unshared_salt(), end_user="")
     with transcript.naming_fields():

@@ -28,6 +28,7 @@ from vl_serve.fleet.replica.channel import TokenSender
 from vl_serve.fleet.replica.messages import (
     NO_ATTEMPT,
     AdapterUnavailable,
+    CrashCause,
     EngineHung,
     EngineLost,
     FileNeeded,
@@ -35,7 +36,6 @@ from vl_serve.fleet.replica.messages import (
     LoadUpdate,
     ReplicaReport,
     ReplicaRequest,
-    Verdict,
     checkpoint_name,
 )
 from vl_serve.fleet.replica.meter import LoadMeter
@@ -43,7 +43,7 @@ from vl_serve.fleet.replica.node import start_duration_s, wait_for_node_drain
 from vl_serve.fleet.replica.watchdog import TICK_S, Watchdog, cpu_seconds
 from vl_serve.ray_internals import bind_replica_port_to_node_address
 
-_FIRST = -(2**63)  # the priority of a request on trial, since others wait for the verdict
+_FIRST = -(2**63)  # the priority of an isolated retry, since the others wait for its first token
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class _OpenRequest:
     ended: "asyncio.Future[None]"
     submitted: bool = False  # to the engine
     output_tokens: int = 0
-    began: "asyncio.Future[None] | None" = None  # of a request on trial: done at its first token
+    began: "asyncio.Future[None] | None" = None  # of an isolated retry: done at its first token
     came_in_silence: bool = False  # it was submitted to an engine that has not been heard since it fell silent
 
     @property
@@ -119,8 +119,8 @@ class EngineReplica:
         self._outputs: deque[tuple[_OpenRequest, Update | Failure]] = deque()  # from the engine's reader thread
         self._forward_scheduled = False
         self._submitted = 0
-        self._trials = asyncio.Lock()
-        self._on_trial: _OpenRequest | None = None  # it stays set if the engine dies
+        self._isolation = asyncio.Lock()
+        self._isolated: _OpenRequest | None = None  # it stays set if the engine dies
         self._leaving = False
         self._sampled_at = time.monotonic()
         self._reported: tuple[EngineStats, ReplicaReport, dict[str, Any]] | None = None
@@ -159,7 +159,7 @@ class EngineReplica:
         try:
             self._send_load(accepted=opened)
             async with self._adapter_on_this_node(request, opened) as request:
-                if attempt.on_trial:
+                if attempt.isolated:
                     await self._try(request, opened)
                 elif not opened.ended.done():
                     self._submit(request, opened)
@@ -214,19 +214,19 @@ class EngineReplica:
 
     async def _try(self, request: Request, opened: _OpenRequest) -> None:
         """Runs a request to its first token with no other such request beside it, so that a death has one suspect."""
-        async with self._trials:
+        async with self._isolation:
             if opened.ended.done():
                 return
             opened.began = self._loop.create_future()
             urgent = request.scheduling._replace(priority=_FIRST, tenant_priority=_FIRST)
             self._submit(dataclasses.replace(request, scheduling=urgent), opened)
             if not opened.ended.done():
-                self._on_trial = opened
+                self._isolated = opened
                 try:
                     await asyncio.wait([opened.began, opened.ended], return_when=asyncio.FIRST_COMPLETED)
                 finally:
                     if opened.began.done() or self._is_healthy():
-                        self._on_trial = None
+                        self._isolated = None
 
     async def announce_leaving(self) -> None:
         """Tells every ingress that this node is about to go. They move its streams as soon as another replica runs."""
@@ -351,15 +351,15 @@ class EngineReplica:
 
     def _fail(self, opened: _OpenRequest, failure: Failure) -> None:
         if isinstance(failure, EngineDeadError):
-            opened.sender.post(opened.attempt_id, EngineLost(str(failure), self._verdict(opened)))
+            opened.sender.post(opened.attempt_id, EngineLost(str(failure), self._crash_cause(opened)))
         else:
             opened.sender.post(opened.attempt_id, failure)
         opened.end()
 
-    def _verdict(self, opened: _OpenRequest) -> Verdict | None:
-        if self._on_trial is None:
+    def _crash_cause(self, opened: _OpenRequest) -> CrashCause | None:
+        if self._isolated is None:
             return None
-        return "culprit" if opened is self._on_trial else "bystander"
+        return "this request" if opened is self._isolated else "another request"
 
     def _is_healthy(self) -> bool:
         try:

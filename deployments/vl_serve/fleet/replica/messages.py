@@ -43,7 +43,7 @@ class ReplicaRequest:
     profile: RequestProfile
     reply_to: ListenerAddress
     attempt_id: int  # unique for `reply_to`
-    on_trial: bool = False  # an engine died before giving it a token, so it must not start beside another such request
+    isolated: bool = False  # an engine died before giving it a token, so it must not start beside another such request
     checkpoint: str | None = None  # the `checkpoint_name` that its tokens are for
 
 
@@ -69,14 +69,14 @@ class AdapterUnavailable(NamedTuple):
     reason: str
 
 
-Verdict = Literal["culprit", "bystander"]
+CrashCause = Literal["this request", "another request"]
 
 
 class EngineLost(NamedTuple):
-    """The engine has died. There is a verdict if a request was on trial at that moment: this one, or another."""
+    """The engine has died. The cause is known if that happened during an isolated retry."""
 
     reason: str
-    verdict: Verdict | None = None
+    cause: CrashCause | None = None
 
 
 class EngineHung(NamedTuple):

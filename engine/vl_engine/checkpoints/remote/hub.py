@@ -1,12 +1,12 @@
 """A checkpoint on the Hugging Face hub."""
 
 import errno
-import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from vl_engine.checkpoints.remote.retry import Backoff, is_transient_status
 from vl_engine.errors import StartupError
+from vl_engine.retry import Retry, is_transient_status
 
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
@@ -22,29 +22,21 @@ class HubFiles:
     """The first `fetch` resolves the revision to a commit, and later ones keep to that."""
 
     def __init__(self, hub_id: str, revision: str | None, cache: str | None, retry_s: float) -> None:
-        self._hub_id, self._revision, self._cache, self._retry_s = hub_id, revision, cache, retry_s
+        self._hub_id, self._revision, self._cache = hub_id, revision, cache
+        self._retry = Retry(f"download {hub_id}", _is_transient, retry_s)
 
     def fetch(self, patterns: Sequence[str]) -> Path:
         """Downloads the matching files that the cache lacks, and returns their folder."""
         from huggingface_hub import snapshot_download
 
-        backoff = Backoff(self._hub_id, self._retry_s)
-        while True:
-            try:
-                folder = Path(
-                    snapshot_download(
-                        self._hub_id, revision=self._revision, cache_dir=self._cache, allow_patterns=list(patterns)
-                    )
-                )
-            except Exception as error:  # its HTTP client and its native downloader each raise classes of their own
-                if not _is_transient(error) or (pause_s := backoff.next_pause_s(error)) is None:
-                    raise StartupError(
-                        f"{self._hub_id} is not a folder, and the model hub did not supply it: {error}"
-                    ) from None
-                time.sleep(pause_s)
-            else:
-                self._revision = folder.name
-                return folder
+        download = partial(snapshot_download, self._hub_id, revision=self._revision, cache_dir=self._cache)
+        try:
+            folder = Path(self._retry.call(lambda: download(allow_patterns=list(patterns))))
+        except Exception as error:  # its HTTP client and its native downloader each raise classes of their own
+            message = f"{self._hub_id} is not a folder, and the model hub did not supply it: {error}"
+            raise StartupError(message) from None
+        self._revision = folder.name
+        return folder
 
 
 def _is_transient(error: BaseException) -> bool:

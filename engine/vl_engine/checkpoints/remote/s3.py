@@ -8,21 +8,20 @@ import json
 import os
 import re
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
-from vl_engine.checkpoints.remote.retry import Backoff, is_transient_status
 from vl_engine.errors import StartupError
+from vl_engine.retry import Retry, is_transient_status
 
 CONNECTIONS = 32  # one carries under 100 MB/s
 RANGE_BYTES = 32 * 2**20
-_READ_BYTES = 2**20
+_ATTEMPTS_PER_RANGE = 50  # at reading a body that breaks off
 _TIMEOUT_S = 20
 _SUFFIXES = (".json", ".jinja", "merges.txt", ".safetensors", ".bin")  # other files may change without a new revision
 _LISTING = ".listing"
@@ -42,7 +41,7 @@ class S3Files:
     """
 
     def __init__(self, url: str, revision: str | None, cache: str | None, retry_s: float) -> None:
-        self._url, self._revision, self._retry_s = url, revision, retry_s
+        self._url, self._revision, self._retry = url, revision, Retry(f"download {url}", _is_transient, retry_s)
         self._bucket, _, path = url[len("s3://") :].partition("/")
         self._prefix = path.strip("/") and path.strip("/") + "/"
         if not re.fullmatch(r"[A-Za-z0-9][\w.-]*", self._bucket):
@@ -78,11 +77,11 @@ class S3Files:
         if self._revision not in (None, folder.name):
             raise self._changed()
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder / f"{_LISTING}.lock"), _written(folder / _LISTING) as descriptor:
-            os.write(descriptor, json.dumps(objects).encode())
+        with _locked(folder / f"{_LISTING}.lock"):
+            (unfinished := folder / f"{_LISTING}.partial").write_text(json.dumps(objects))
+            _publish(unfinished)
         return folder, objects
 
-    @cached_property
     def _client(self) -> Any:
         import boto3
         from botocore.config import Config
@@ -91,7 +90,7 @@ class S3Files:
             max_pool_connections=CONNECTIONS,
             connect_timeout=_TIMEOUT_S,
             read_timeout=_TIMEOUT_S,
-            retries={"total_max_attempts": 1},  # boto3's own do not cover a body that breaks off
+            retries={"total_max_attempts": 1},  # boto3's own are bounded by their number, not by time
         )
         try:
             return boto3.Session().client("s3", config=config)
@@ -99,98 +98,105 @@ class S3Files:
             raise StartupError(f"Cannot read {self._url}: {error}") from None
 
     def _list(self) -> list[S3Object]:
-        client, backoff, listed = self._client, Backoff(self._url, self._retry_s), []
+        client, listed = self._client(), []
         request = {"Bucket": self._bucket, "Prefix": self._prefix, "Delimiter": "/"}
         while True:
-            try:
-                page = client.list_objects_v2(**request)
-            except Exception as error:
-                time.sleep(self._pause_s(error, backoff))
-                continue
+            with self._explaining_errors():
+                page = self._retry.call(partial(client.list_objects_v2, **request))
             listed += page.get("Contents", ())
             if not page.get("IsTruncated"):
                 objects = (S3Object(entry["Key"].rpartition("/")[2], entry["Size"], entry["ETag"]) for entry in listed)
                 return sorted(each for each in objects if each.name.endswith(_SUFFIXES))
             request["ContinuationToken"] = page["NextContinuationToken"]
-            backoff.reset()
 
     def _download(self, objects: Sequence[S3Object], folder: Path) -> None:
-        client, stopped, total = self._client, threading.Event(), sum(each.size for each in objects)
+        from s3transfer.manager import TransferConfig, TransferManager
+
+        client, stopped, total = self._client(), threading.Event(), sum(each.size for each in objects)
+        get_object = client.get_object
+
+        def get_through_outages(**request: Any) -> Any:
+            """s3transfer asks again only for a body that broke off."""
+            retry = replace(self._retry, is_transient=lambda error: _is_transient(error) and not stopped.is_set())
+            return retry.call(partial(get_object, **request), stopped.wait)
+
+        client.get_object = get_through_outages
+        config = TransferConfig(
+            multipart_threshold=1,  # only ranged reads carry the ETag
+            multipart_chunksize=RANGE_BYTES,
+            max_request_concurrency=CONNECTIONS,
+            num_download_attempts=_ATTEMPTS_PER_RANGE,
+        )
         with (
             tqdm(total=total, desc="Downloading", unit="B", unit_scale=True, delay=1, mininterval=1) as bar,
-            contextlib.ExitStack() as files,
-            ThreadPoolExecutor(CONNECTIONS) as pool,
+            self._explaining_errors(),
+            TransferManager(client, config) as manager,
         ):
             try:
-                reads = []
-                for each in objects:
-                    descriptor = files.enter_context(_written(folder / each.name))
-                    for start in range(0, each.size, RANGE_BYTES):
-                        part = range(start, min(start + RANGE_BYTES, each.size))
-                        reads.append(pool.submit(self._read, client, each, part, descriptor, stopped))
-                for read in as_completed(reads):
-                    bar.update(read.result())
+                paths = {each: folder / f"{each.name}.partial" for each in objects}
+                downloads = [
+                    manager.download(self._bucket, self._prefix + each.name, str(path), subscribers=[_Known(each, bar)])
+                    for each, path in paths.items()
+                ]
+                for (each, path), download in zip(paths.items(), downloads, strict=True):
+                    download.result()
+                    if path.stat().st_size != each.size:
+                        raise StartupError(f"The store that holds {self._url} does not answer ranged reads.")
+                    _publish(path)
             finally:
                 stopped.set()
 
-    def _read(self, client: Any, source: S3Object, part: range, descriptor: int, stopped: threading.Event) -> int:
-        """Copies a range of bytes and returns its length. After a dropped connection it goes on where it was."""
-        position, backoff = part.start, Backoff(f"{self._url.rstrip('/')}/{source.name}", self._retry_s)
-        request = {"Bucket": self._bucket, "Key": self._prefix + source.name, "IfMatch": source.etag}
-        while position < part.stop and not stopped.is_set():
-            try:
-                response = client.get_object(**request, Range=f"bytes={position}-{part.stop - 1}")
-                with contextlib.closing(response["Body"]) as body:
-                    if response["ContentLength"] != part.stop - position:
-                        raise StartupError(f"The store that holds {self._url} does not answer ranged reads.")
-                    for data in body.iter_chunks(_READ_BYTES):
-                        written = 0
-                        while written < len(data):
-                            written += os.pwrite(descriptor, data[written:], position + written)
-                        position += written
-                        backoff.reset()
-                        if stopped.is_set():
-                            break
-            except Exception as error:
-                stopped.wait(self._pause_s(error, backoff))
-        return len(part)
-
-    def _pause_s(self, error: Exception, backoff: Backoff) -> float:
-        """How long to wait before another attempt. Raises if there is to be none."""
-        from botocore import exceptions
+    @contextlib.contextmanager
+    def _explaining_errors(self) -> Iterator[None]:
+        from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
+        from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
         from urllib3.exceptions import HTTPError
 
-        advice = ""
-        match error:
-            case exceptions.ClientError():
-                status, code = error.response["ResponseMetadata"]["HTTPStatusCode"], error.response["Error"].get("Code")
-                if status == 412 or code == "NoSuchKey":
+        try:
+            yield
+        except S3DownloadFailedError:  # the ETag did not match
+            raise self._changed() from None
+        except (BotoCoreError, ClientError, HTTPError, RetriesExceededError) as error:
+            advice = ""
+            if isinstance(error, NoCredentialsError):
+                advice = ". Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            elif isinstance(error, ClientError):
+                status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                if status == 412 or error.response["Error"].get("Code") == "NoSuchKey":
                     raise self._changed() from None
-                transient = is_transient_status(status) or code == "RequestTimeout"
                 advice = " Reading it takes s3:ListBucket and s3:GetObject." if status == 403 else ""
-            case exceptions.NoCredentialsError():
-                transient, advice = False, ". Set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
-            case (
-                exceptions.ConnectionError()
-                | exceptions.HTTPClientError()
-                | exceptions.IncompleteReadError()
-                | exceptions.CredentialRetrievalError()
-                | HTTPError()
-            ):
-                transient = True
-            case exceptions.BotoCoreError():
-                transient = False
-            case _:
-                raise error
-        if not transient or (pause_s := backoff.next_pause_s(error)) is None:
-            raise StartupError(f"Cannot read {self._url}: {error}{advice}") from None
-        return pause_s
+            raise StartupError(f"Cannot read {self._url}: {getattr(error, 'last_exception', error)}{advice}") from None
 
     def _changed(self) -> StartupError:
         return StartupError(
             f"The files in {self._url} have changed since the model was first opened. "
             "Put each version in a folder of its own, and start again."
         )
+
+
+class _Known:
+    """Gives s3transfer what the listing said of a file, and takes its progress."""
+
+    def __init__(self, source: S3Object, bar: tqdm) -> None:
+        self._source, self._bar = source, bar
+
+    def on_queued(self, future: Any) -> None:
+        future.meta.provide_transfer_size(self._source.size)
+        future.meta.provide_object_etag(self._source.etag)
+
+    def on_progress(self, future: Any, bytes_transferred: int) -> None:
+        self._bar.update(bytes_transferred)
+
+
+def _is_transient(error: Exception) -> bool:
+    from botocore import exceptions
+    from urllib3.exceptions import HTTPError
+
+    if isinstance(error, exceptions.ClientError):
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        return is_transient_status(status) or error.response["Error"].get("Code") == "RequestTimeout"
+    broken = exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.IncompleteReadError | HTTPError
+    return isinstance(error, broken | exceptions.CredentialRetrievalError)
 
 
 def _digest(value: Any) -> str:
@@ -204,14 +210,8 @@ def _locked(path: Path) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def _written(path: Path) -> Iterator[int]:
-    """A descriptor for a file that gets its name only once it is whole. The caller holds a lock."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file.fileno()
-            os.fsync(file)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def _publish(unfinished: Path) -> None:
+    """A file gets its name only once it is whole on the disk. The caller holds a lock."""
+    with unfinished.open("rb") as file:
+        os.fsync(file)
+    unfinished.replace(unfinished.with_suffix(""))

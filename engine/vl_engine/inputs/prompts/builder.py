@@ -6,7 +6,7 @@ import hashlib
 import json
 import operator
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import takewhile
 from numbers import Integral
@@ -27,6 +27,7 @@ from vl_engine.inputs.prompts.tools import read_tools, tool_constraint
 from vl_engine.inputs.prompts.truncation import Truncation
 from vl_engine.models.family import placeholder_mismatch
 from vl_engine.protocol.adapter import Adapter
+from vl_engine.protocol.context import room_for_answer, too_long
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 from vl_engine.protocol.request import Choice, Media, Prompt, Request
 from vl_engine.sampling_params import SamplingParams, fit_to_room, overlay_defaults, resolve
@@ -39,12 +40,19 @@ class PromptBuilder:
     """Reads a caller's input into a typed one, builds its `Prompt`, and makes the `Request`.
 
     Its coroutines do their work in threads, and decode no image file. `trusted` lets a prompt name any file or address.
+    `fitted_context` gives the context that the engines took, once one has reported.
     """
 
     def __init__(
-        self, settings: EngineSettings, checkpoint: Checkpoint, tokenizer: Tokenizer, *, trusted: bool = False
+        self,
+        settings: EngineSettings,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        *,
+        trusted: bool = False,
+        fitted_context: Callable[[], int | None] = lambda: None,
     ) -> None:
-        self.max_model_len = settings.max_model_len or checkpoint.config.max_positions
+        self._fitted_context = fitted_context
         self._settings, self._config, self._tokenizer = settings, checkpoint.config, tokenizer
         defaults = checkpoint.sampling_defaults if settings.generation_config == "auto" else {}
         self.sampling_defaults = overlay_defaults(defaults, settings.override_generation_config)
@@ -53,6 +61,10 @@ class PromptBuilder:
         self._grammars = GrammarChecker(settings)
         self._seeds = random.Random(settings.seed)
         self._family, self._placeholders = checkpoint.family, checkpoint.family.placeholders
+
+    @property
+    def max_model_len(self) -> int:
+        return self._settings.max_model_len or self._fitted_context() or self._config.max_positions
 
     def read_chat(
         self,
@@ -213,27 +225,23 @@ class PromptBuilder:
         return tuple(Choice(index, seeds.getrandbits(63)) for index in range(params.n))
 
     def request(self, id: str, prompt: Prompt, params: SamplingParams) -> Request:
-        """`requests` for one prompt, whose choices it draws."""
-        return self.requests(id, [prompt], params, [self.draw_choices(params)])[0]
+        """A request with no tools, reasoning or tenant. `Frontend.prepare` makes those that have them."""
+        choices, [fitted] = self.draw_choices(params), self.fit_params([prompt], params)
+        return Request(id, prompt, fitted, choices, bad_word_ids=self.bad_word_ids(params))
 
-    def requests(
-        self, id: str, prompts: Sequence[Prompt], params: SamplingParams, choices: Sequence[tuple[Choice, ...]]
-    ) -> list[Request]:
+    def fit_params(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[SamplingParams]:
         """Fills in the sampling defaults and each prompt's max_tokens. The options' lists are read once, and shared."""
-        rooms = [self._room(prompt) for prompt in prompts]
+        most = self.sampling_defaults.get("max_new_tokens", self.max_model_len)
+        rooms = [min(most, room_for_answer(self.max_model_len, len(prompt.token_ids))) for prompt in prompts]
         params = resolve(params, self.sampling_defaults, self._config.vocab_size, max(rooms))
-        bad_word_ids = _bad_word_ids(self._tokenizer, params.bad_words or ())
-        ids = [id] if len(prompts) == 1 else [f"{id}-{position}" for position in range(len(prompts))]
-        return [
-            Request(own_id, prompt, fit_to_room(params, room), own_choices, bad_word_ids=bad_word_ids)
-            for own_id, prompt, room, own_choices in zip(ids, prompts, rooms, choices, strict=True)
-        ]
+        return [fit_to_room(params, room) for room in rooms]
 
-    def _room(self, prompt: Prompt) -> int:
-        """The most tokens that an answer to it may have."""
-        self._check_length(len(prompt.token_ids), "prompt")
-        room = self.max_model_len - len(prompt.token_ids)
-        return min(room, self.sampling_defaults.get("max_new_tokens", room))
+    def bad_word_ids(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
+        words = params.bad_words or ()
+        bare = [as_text(word, "bad_words").lstrip(" ") for word in words]
+        spellings = {*words, *(space + word for word in bare if word for space in ("", " "))}
+        return tuple(sorted(filter(None, {tuple(self._tokenizer.encode(spelling)) for spelling in spellings})))
 
     def _chat_token_ids(self, conversation: Conversation, truncation: Truncation | None) -> list[int]:
         token_ids = self._encode(self._template.render(conversation), "messages", truncation)
@@ -319,10 +327,10 @@ class PromptBuilder:
             for start in range(0, len(text), _SLICE_CHARACTERS):
                 count += len(self._tokenizer.encode(text[start : start + _SLICE_CHARACTERS])) - _CUT_TOKENS
                 if count > self.max_model_len:
-                    raise self._too_long(f"over {count} tokens", param)
+                    raise too_long(self.max_model_len, f"over {count} tokens", param)
         token_ids = self._tokenizer.encode(text)
         if len(token_ids) > self.max_model_len:
-            raise self._too_long(f"{len(token_ids)} tokens", param)
+            raise too_long(self.max_model_len, f"{len(token_ids)} tokens", param)
         return token_ids
 
     def _ids(self, prompt: Any, truncation: Truncation | None) -> list[int]:
@@ -338,34 +346,20 @@ class PromptBuilder:
     def _check_length(self, tokens: int, param: str, media_tokens: int = 0, has_pages: bool = False) -> None:
         if not tokens + media_tokens:
             raise RequestError(f"{param} must not be empty.", param)
-        if tokens + media_tokens >= self.max_model_len:
-            if not media_tokens:
-                raise self._too_long(f"{tokens} tokens", param)
+        if not media_tokens:
+            room_for_answer(self.max_model_len, tokens, param)
+        elif tokens + media_tokens >= self.max_model_len:
             advice = f"Lower max_pixels{' or fps' if self._family.takes_video else ''}, or send fewer images."
             if has_pages:
                 advice = "Lower max_pixels or dpi, or choose fewer pages."
-            raise self._too_long(f"{tokens + media_tokens} tokens, {media_tokens} of them for media", param, advice)
-
-    def _too_long(self, size: str, param: str, advice: str = "Shorten it.") -> RequestError:
-        # Agent frameworks look for the words "maximum context length" to know that they should trim the history.
-        return PromptTooLargeError(
-            f"This model's maximum context length is {self.max_model_len} tokens (max_model_len), answer included, "
-            f"and the prompt has {size}. {advice}",
-            param,
-        )
+            size = f"{tokens + media_tokens} tokens, {media_tokens} of them for media"
+            raise too_long(self.max_model_len, size, param, advice)
 
 
 def _refuse_tools(family: str, conversation: Conversation, tools: ToolSet) -> None:
     if tools.definitions or any(each["role"] == "tool" or "tool_calls" in each for each in conversation.messages):
         message = f"{family} models were not trained to call tools. For JSON that fits a schema, use response_format."
         raise RequestError(message, "tools" if tools.definitions else "messages")
-
-
-def _bad_word_ids(tokenizer: Tokenizer, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-    """A word has other tokens after a space than at the start of a line, so both spellings are banned."""
-    bare = [as_text(word, "bad_words").lstrip(" ") for word in words]
-    spellings = {*words, *(space + word for word in bare if word for space in ("", " "))}
-    return tuple(sorted(filter(None, {tuple(tokenizer.encode(spelling)) for spelling in spellings})))
 
 
 def _salt(tenant: str, cache_salt: str | None, end_user: str = "") -> bytes:

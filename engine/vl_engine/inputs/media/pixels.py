@@ -8,6 +8,7 @@ from PIL import Image
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
+from vl_engine.inputs.media.bands import resample_in_bands
 from vl_engine.inputs.media.colour import to_srgb
 from vl_engine.inputs.media.depth import with_8_bits
 from vl_engine.inputs.media.options import WHITE, Colour, Size
@@ -111,23 +112,36 @@ def resized(pixels: np.ndarray, plan: Resize) -> np.ndarray:
     sizes = [plan.via or plan.size, plan.size]
     if all(pixels.shape == (height, width, 3) for width, height in sizes):
         return pixels
-    if plan.resample == "bicubic":
-        return resize(pixels, plan.size)[0].permute(1, 2, 0).numpy()
-    layout = "RGBX" if pixels.shape[2] == 4 else "RGB"
-    image = Image.frombuffer(layout, pixels.shape[1::-1], np.ascontiguousarray(pixels), "raw", layout, 0, 1)
-    for size in sizes:
-        image = image.resize(size, Image.Resampling.LANCZOS)
-    return np.asarray(image.convert("RGB"))
+    for size in sizes[1:] if plan.resample == "bicubic" else sizes:
+        pixels = resample_in_bands(_bicubic if plan.resample == "bicubic" else _lanczos, pixels, size)
+    return _without_padding(pixels)
 
 
 def resize(pixels: np.ndarray, size: Size) -> "Tensor":
     """From uint8 [height, width, RGB or RGBX] to [1, 3, height, width], with the channels still last in memory."""
     import torch
 
+    return torch.from_numpy(_without_padding(_bicubic(pixels, size))).unsqueeze(0).permute(0, 3, 1, 2)
+
+
+def _bicubic(pixels: np.ndarray, size: Size) -> np.ndarray:
+    import torch
+
+    if pixels.shape[1::-1] == size:
+        return pixels
     frame = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
-    if frame.shape[2:] != size[::-1]:
-        frame = torch.nn.functional.interpolate(frame, size[::-1], mode="bicubic", antialias=True)
-    if frame.shape[1] == 4:  # a channel at a time, which is several times faster than three bytes at a time
-        padded = frame.permute(0, 2, 3, 1).numpy()
-        frame = torch.from_numpy(np.stack([padded[..., channel] for channel in range(3)], -1)).permute(0, 3, 1, 2)
-    return frame
+    frame = torch.nn.functional.interpolate(frame, size[::-1], mode="bicubic", antialias=True)
+    return frame[0].permute(1, 2, 0).numpy()
+
+
+def _lanczos(pixels: np.ndarray, size: Size) -> np.ndarray:
+    if pixels.shape[1::-1] == size:
+        return pixels
+    layout = "RGBX" if pixels.shape[2] == 4 else "RGB"
+    image = Image.frombuffer(layout, pixels.shape[1::-1], np.ascontiguousarray(pixels), "raw", layout, 0, 1)
+    return np.asarray(image.resize(size, Image.Resampling.LANCZOS))
+
+
+def _without_padding(pixels: np.ndarray) -> np.ndarray:
+    """RGBX is copied a channel at a time, which is several times faster than three bytes at a time."""
+    return np.stack([pixels[..., channel] for channel in range(3)], -1) if pixels.shape[2] == 4 else pixels

@@ -14,7 +14,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from vl_engine.layers.device import HostDeviceCopier
@@ -185,11 +184,9 @@ class PixelLoader:
         pixels = (
             source.load_while(lambda: entry.holders > 0) if isinstance(source, InterruptibleSource) else source.load()
         )
-        return None if pixels is None else self._copier.pin(as_clip(pixels)), time.perf_counter() - started
+        return None if pixels is None else as_clip(pixels), time.perf_counter() - started
 
     def _start_thread(self, niceness: int) -> None:
-        if self._copier.device.type == "cuda":
-            torch.cuda.set_device(self._copier.device)
         if niceness and sys.platform == "linux":  # there each thread has its own, which FFmpeg's threads inherit
             thread = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + niceness)

@@ -1,7 +1,7 @@
 """The host's dealings with a device: copies, events, and running out of memory. Only `DeviceEvent.wait` blocks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +14,8 @@ T = TypeVar("T")
 _OUT_OF_MEMORY = ("can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "out of memory")
 # Triton compiles a kernel again for a pointer that is not a multiple of this.
 _ALIGNMENT = 16
+# torch rounds a pinned buffer up to a power of two and keeps it for good, so pixels go through pieces of one size.
+PIXEL_PIECE_BYTES = 2**20
 _DTYPES = {"int64": torch.int64, "int32": torch.int32, "float32": torch.float32}
 _TORCH_DTYPES = {np.dtype(name): dtype for name, dtype in _DTYPES.items()}
 
@@ -62,13 +64,25 @@ class HostDeviceCopier:
             for array, start in zip(arrays, starts, strict=False)
         ]
 
+    def upload_pixels(self, clips: Sequence[Tensor]) -> list[Tensor]:
+        """Sends uint8 tensors of any sizes. The pinned pieces that it takes are used again once the copy has run."""
+        if not self._on_gpu:
+            return list(clips)
+        flat = clips[0].flatten() if len(clips) == 1 else torch.cat([clip.flatten() for clip in clips])
+        sent = torch.empty(len(flat), dtype=torch.uint8, device=self.device)
+        for source, target in zip(flat.split(PIXEL_PIECE_BYTES), sent.split(PIXEL_PIECE_BYTES), strict=True):
+            staged = self.host_buffer(PIXEL_PIECE_BYTES)[0].narrow(0, 0, len(source))
+            target.copy_(staged.copy_(source), non_blocking=True)
+        parts = sent.split([clip.numel() for clip in clips])
+        return [part.view(clip.shape) for part, clip in zip(parts, clips, strict=True)]
+
     def host_buffer(self, size: int) -> tuple[Tensor, np.ndarray]:
         """Bytes that the device can read by itself, and numpy's view of them."""
         staged = torch.empty(size, dtype=torch.uint8, pin_memory=self._on_gpu)
         return staged, staged.numpy()
 
     def pin(self, tensor: Tensor) -> Tensor:
-        """Makes a large host tensor ready for a copy that does not block."""
+        """Makes a lasting host tensor, such as an adapter, ready for copies that do not block."""
         return tensor.pin_memory() if self._on_gpu else tensor
 
     def download(self, *tensors: Tensor) -> list[Tensor]:

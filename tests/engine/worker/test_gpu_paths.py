@@ -79,7 +79,8 @@ class Watch(TorchDispatchMode):
         self.operations += any(tensor.is_cuda for tensor in tensors)
         if len({tensor.device.type for tensor in tensors}) > 1:
             staged = args[0].is_cuda or any(args[0] is tensor for tensor in self.copier.pinned)
-            if not (staged and (kwargs or {}).get("non_blocking")):
+            non_blocking = args[2:] == (True,) if "copy_." in str(operation) else (kwargs or {}).get("non_blocking")
+            if not (staged and non_blocking):
                 self.faults.append(str(operation))
         return result
 

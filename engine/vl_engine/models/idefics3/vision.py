@@ -86,7 +86,7 @@ class SiglipEncoder(VisionTransformer):
 
     def embed(self, clips: Sequence[Tensor], pixels: PixelConfig) -> VisionBatch:
         config, normalise = self._config, self._normaliser(pixels)
-        tiles = torch.cat([self._copier.pin(clip).to(self._copier.device, non_blocking=True) for clip in clips])
+        tiles = torch.cat(self._copier.upload_pixels(clips))
         patches = in_token_order(tiles, config, config.patch_size)
         x = in_row_chunks(lambda rows: self.patch_embed(normalise(rows).to(self._dtype)), patches, CHUNK_PATCHES)
         self.pos_embed.add_to(x)

@@ -60,7 +60,8 @@ class QwenVisionEncoder(VisionTransformer):
     def embed(self, clips: Sequence[Tensor], pixels: PixelConfig) -> VisionBatch:
         side = self._config.token_side
         by_clip = [self._layouts.get(clip.shape[1] // side, clip.shape[2] // side) for clip in clips]
-        x = torch.cat([self._embed_clip(*each, self._normaliser(pixels)) for each in zip(clips, by_clip, strict=True)])
+        normalise, sent = self._normaliser(pixels), self._copier.upload_pixels(clips)
+        x = torch.cat([self._embed_clip(clip, layout, normalise) for clip, layout in zip(sent, by_clip, strict=True)])
         frames = [max(len(clip) // TEMPORAL_PATCH_SIZE, 1) for clip in clips]
         layouts = [layout for layout, count in zip(by_clip, frames, strict=True) for _ in range(count)]
         window_lengths = tuple(length for layout in layouts for length in layout.windows)
@@ -80,8 +81,7 @@ class QwenVisionEncoder(VisionTransformer):
         )
 
     def _embed_clip(self, clip: Tensor, layout: FrameLayout, normalise: Normaliser) -> Tensor:
-        sent = self._copier.pin(clip).to(self._copier.device, non_blocking=True)
-        patches = cut_patches(sent, self._config.patch_size).index_select(1, layout.order).flatten(0, 2)
+        patches = cut_patches(clip, self._config.patch_size).index_select(1, layout.order).flatten(0, 2)
 
         def embed(rows: Tensor) -> Tensor:
             return self.patch_embed(normalise(rows).to(self._dtype), still=len(clip) == 1)

@@ -20,37 +20,6 @@ from benchmarks.gpu_check.stages import COLD_START_S, DEFAULT_GROUP, STAGES, TIM
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_kernels import KernelTrial
 
-# What a stock PyTorch image lacks.
-ABSENT = ("av", "fastapi", "llguidance", "pillow_heif", "pydantic", "ray", "starlette", "vl_serve")
-
-
-def test_every_stage_passes_at_toy_size_without_the_services_libraries(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({ABSENT}))")
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--toy", "--output", tmp_path / "check.json"]
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "OMP_NUM_THREADS": "1"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
-    assert run.returncode == 0, run.stdout + run.stderr
-
-    report = json.loads((tmp_path / "check.json").read_bytes())
-    assert {name: stage["status"] for name, stage in report["stages"].items()} == dict.fromkeys(check.STAGES, "passed")
-    results = {name: stage["results"] for name, stage in report["stages"].items()}
-    assert results["kernel_tests"]["reference-bfloat16"]["passed"] > 50
-    checked = ("float32", "bfloat16", "float16", "default_penalty")
-    assert results["parity"].keys() >= {"graphs_against_eager", *(f"{each}_against_transformers" for each in checked)}
-    assert results["parity"]["default_penalty_against_transformers"]["answers_changed_by_it"]
-    assert results["demo"]["auto/replays"].keys() >= {"decode", "mixed", "vision"}
-    assert results["self_test"]["step/cuda_graphs"]["status"] == "chosen"
-    assert results["tensor_parallel"]["one_shot_all_reduce"]["seconds_by_bytes"]["8192"].keys() == {"one_shot", "gloo"}
-    assert results["l4"]["budget"]["settings"]["limit_mm_per_prompt"] == {"image": 2, "video": 0}
-    assert "ran out of memory" in results["out_of_memory"]["image_fails_alone"]["message"]
-    everyone = {"floors", "engine", "generate"}
-    assert {workload: set(seconds) for workload, seconds in report["figures"].items()} == {
-        "time_per_token": everyone,
-        "image_first_token": everyone,
-        "short_batch": everyone,
-        "long_batch": {"floors", "engine"},
-    }
-
 
 @pytest.fixture
 def script(tmp_path, monkeypatch):

@@ -1,0 +1,57 @@
+"""The whole GPU check on a CPU, with the oldest versions that we support, which stock GPU images hold."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from benchmarks.gpu_check.runner import ROOT
+from benchmarks.gpu_check.stages import STAGES
+
+ENVIRONMENT = ROOT / ".tools" / "oldest-versions"
+# None of the service's libraries is among them, nor Numba.
+PACKAGES = "torch==2.11.0", "torchvision", "triton==3.6.0", "transformers==5.17.*", "peft", "pytest", "hypothesis"
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def oldest_python():
+    """The first use downloads about 3 GB, since PyPI's torch needs CUDA's libraries even on a CPU."""
+    python = ENVIRONMENT / "bin" / "python"
+    if not python.exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("needs micromamba, to install Python 3.12")
+        create = ["micromamba", "create", "-q", "-y", "-p", ENVIRONMENT, "-c", "conda-forge", "python=3.12", "pip"]
+        subprocess.run(create, check=True)
+    subprocess.run([python, "-I", "-m", "pip", "install", "--quiet", "--no-compile", *PACKAGES], check=True)
+    return python
+
+
+def test_every_stage_passes(oldest_python, tmp_path):
+    command = [oldest_python, "-m", "benchmarks.gpu_check", "--toy", "--output", tmp_path / "check.json"]
+    environment = os.environ | {"PYTHONPATH": "", "OMP_NUM_THREADS": "1"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout + run.stderr
+
+    report = json.loads((tmp_path / "check.json").read_bytes())
+    assert (report["machine"]["torch"], report["machine"]["triton"]) == ("2.11.0", "3.6.0")
+    assert {name: stage["status"] for name, stage in report["stages"].items()} == dict.fromkeys(STAGES, "passed")
+    results = {name: stage["results"] for name, stage in report["stages"].items()}
+    assert results["kernel_tests"]["reference-bfloat16"]["passed"] > 50
+    checked = ("float32", "bfloat16", "float16", "default_penalty")
+    assert results["parity"].keys() >= {"graphs_against_eager", *(f"{each}_against_transformers" for each in checked)}
+    assert results["parity"]["default_penalty_against_transformers"]["answers_changed_by_it"]
+    assert results["demo"]["auto/replays"].keys() >= {"decode", "mixed", "vision"}
+    assert results["self_test"]["step/cuda_graphs"]["status"] == "chosen"
+    assert results["tensor_parallel"]["one_shot_all_reduce"]["seconds_by_bytes"]["8192"].keys() == {"one_shot", "gloo"}
+    assert results["l4"]["budget"]["settings"]["limit_mm_per_prompt"] == {"image": 2, "video": 0}
+    assert "ran out of memory" in results["out_of_memory"]["image_fails_alone"]["message"]
+    everyone = {"floors", "engine", "generate"}
+    assert {workload: set(seconds) for workload, seconds in report["figures"].items()} == {
+        "time_per_token": everyone,
+        "image_first_token": everyone,
+        "short_batch": everyone,
+        "long_batch": {"floors", "engine"},
+    }

@@ -318,6 +318,27 @@ def test_the_fastest_is_chosen_and_warmed_up_and_falls_back_on_the_fastest_tile(
     assert "  full_attention: flash passed, error 0.0e+00, 2000.000 ms" in card.report.lines()
 
 
+def test_a_vendor_that_raises_while_serving_gives_way_to_its_fallback_but_not_for_lack_of_memory(plant, caplog):
+    errors, calls = [], []
+
+    def cudnn(fallback, qkv, segments):
+        calls.append(len(qkv))
+        if errors:
+            raise errors.pop()
+        return vision_attention(qkv, segments)
+
+    plant("full_attention", {"triton": vision_attention, "cudnn": cudnn}, cudnn={"takes_fallback": True})
+    kernels, _ = self_test(CPU, torch.float32, TINY, attention_backend="cudnn")
+    inputs = attention_cases.vision_case("", KernelTarget(CPU, torch.float32, TINY), (100,)).inputs
+    errors += RuntimeError("Expected mha_graph.execute(...).is_good() to be true"), torch.OutOfMemoryError()
+    calls.clear()
+    with pytest.raises(torch.OutOfMemoryError):
+        kernels.full_attention(*inputs)
+    for _ in range(2):
+        assert torch.equal(kernels.full_attention(*inputs), vision_attention(*inputs))
+    assert len(calls) == 2 and caplog.text.count("full_attention/cudnn failed while serving") == 1
+
+
 def test_a_slower_vendor_is_neither_chosen_nor_warmed_up(card):
     card.seconds["triton-a"] = 0.5
     assert card.start() == "triton-a"

@@ -33,6 +33,7 @@ class Operation(Generic[KernelT]):
     graphs: frozenset[GraphKind] = ALL_GRAPHS  # that hold it, and are off if its kernel cannot be captured
     # With these, the fastest candidate on a GPU is chosen, not the first. They are checked too.
     timing_cases: Callable[[KernelTarget], Iterable[KernelCase]] | None = None
+    timed_in_graph: bool = False  # for a kernel so short that its launch is most of its time
     backends: tuple[str, ...] = ()  # the values of `attention_backend` that pin this operation
     needed: Callable[[KernelTarget], bool] = lambda target: True  # if not, the self-test leaves it out
 

@@ -17,6 +17,7 @@ from vl_kernels.report import ATTENTION_BACKENDS, KernelError, KernelTrial, Pois
 from vl_kernels.selection import table, timing
 from vl_kernels.selection.candidates import ANY_SHAPES, KernelCandidate, KernelTarget
 from vl_kernels.selection.comparison import KernelCase, KernelCheck, WrongResult
+from vl_kernels.selection.fallback import WithFallback
 from vl_kernels.selection.operation import ChosenKernel, Operation
 from vl_kernels.selection.table import Kernels
 from vl_kernels.shapes import ModelShapes
@@ -108,9 +109,12 @@ class _KernelSelector:
 
         standalone = [candidate for candidate in candidates if not candidate.takes_fallback]
         best = self._best(standalone) or self._best([operation.reference])
-        if best:
-            finalists = [best.candidate, *(candidate for candidate in candidates if candidate.takes_fallback)]
-            best = self._best([each for each in finalists if pinned in (None, each.backend)], fallback=best)
+        if fallback := best:
+            finalists = [fallback.candidate, *(candidate for candidate in candidates if candidate.takes_fallback)]
+            best = self._best([each for each in finalists if pinned in (None, each.backend)], fallback)
+            if best and best.candidate.takes_fallback:
+                guarded = WithFallback(self._id(best.candidate), best.kernel, fallback.kernel)
+                best = dataclasses.replace(best, kernel=guarded)
         if best is None:
             raise KernelError(self._refusal(pinned))
         self._record(best.candidate, status="chosen")
@@ -165,7 +169,9 @@ class _KernelSelector:
 
         def measure(kernel: Any) -> None:
             runs = (partial(case.call, kernel, *case.inputs_on(self._target.device)) for case in self._timing_cases)
-            seconds = sum(map(timing.median_seconds, runs))
+            seconds = sum(
+                map(timing.replayed_seconds if self._operation.timed_in_graph else timing.median_seconds, runs)
+            )
             self._times.put(self._id(candidate), seconds)
             self._record(candidate, seconds=seconds)
 

@@ -20,6 +20,7 @@ from vl_kernels.selection.candidates import KernelTarget
 
 WARM_UP_RUNS = 3
 TIMED_RUNS = 7
+RUNS_IN_A_GRAPH = 32
 SOURCE = Path(__file__).parents[1]
 
 
@@ -39,6 +40,22 @@ def median_seconds(run: Callable[[], object]) -> float:
         event.record()
     events[-1].synchronize()
     return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1000
+
+
+def replayed_seconds(run: Callable[[], object]) -> float:
+    """One run and a small matrix product before it, as a graph replays them in a decode step."""
+    x, weight = (torch.zeros(rows, 2048, device="cuda", dtype=torch.bfloat16) for rows in (1, 2048))
+
+    def after_a_product() -> None:
+        torch.nn.functional.linear(x, weight)
+        run()
+
+    after_a_product()  # compiles, which cannot happen during a capture
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(RUNS_IN_A_GRAPH):
+            after_a_product()
+    return median_seconds(graph.replay) / RUNS_IN_A_GRAPH
 
 
 class TimingCache:

@@ -5,13 +5,21 @@ import triton.language as tl
 from torch import Tensor
 
 from vl_kernels.batch import INT8_MAX, SMALLEST_PEAK, Int8Pages, QKNorm
+from vl_kernels.gpu.dependent_launch import await_previous_kernel
 from vl_kernels.gpu.tiles import ceil_div, power_of_two
 
 TILE_ELEMENTS = 2048
 
 
 def rope_and_cache(
-    qkv: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, k_cache: Tensor, v_cache: Tensor, norm: QKNorm | None = None
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    slots: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    norm: QKNorm | None = None,
+    pdl: bool = False,
 ) -> Tensor:
     tokens, width = qkv.shape
     kv_heads, pages, page_size, head_dim = k_cache.shape
@@ -21,7 +29,7 @@ def rope_and_cache(
     rows = TILE_ELEMENTS // columns
     _rope_and_cache[(ceil_div(tokens * all_heads, rows),)](
         qkv, cos, sin, slots, k_cache, v_cache, *_norm_arguments(norm), tokens, pages * page_size,
-        heads, kv_heads, head_dim // 2, rows, columns, num_warps=8,
+        heads, kv_heads, head_dim // 2, rows, columns, pdl, num_warps=8, launch_pdl=pdl,
     )  # fmt: skip
     return qkv.view(tokens, all_heads, head_dim)[:, :heads]
 
@@ -68,9 +76,11 @@ def _norm_arguments(norm: QKNorm | None) -> tuple[Tensor | None, float]:
 def _rope_and_cache(
     qkv, cos, sin, slots, k_cache, v_cache, gains, eps, tokens, cache_slots,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One program takes ROWS heads of qkv: a query is normalised and rotated in place, a key likewise into its slot,
     and a value is copied to its slot. Bound by memory."""
+    await_previous_kernel(PDL)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     token = (row // (HEADS + 2 * KV_HEADS)).to(tl.int64)
     head = row % (HEADS + 2 * KV_HEADS)

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import pickle
+import platform
 import queue
 import shutil
 import signal
@@ -12,14 +13,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, StartupError
 from vl_engine.protocol.messages import Input, Output, Ready
-from vl_engine.protocol.startup import CandidateCrashed, RankAssignment, StageStarted, StartupReport, TrialStarted
+from vl_engine.protocol.startup import (
+    EXPANDABLE_SEGMENTS,
+    CandidateCrashed,
+    RankAssignment,
+    StageStarted,
+    StartupReport,
+    TrialStarted,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -45,8 +53,10 @@ def log_report(report: StartupReport) -> None:
         logger.warning("%s", warning)
 
 
-def rank_environment() -> dict[str, str]:
-    allocator = {} if os.environ.keys() & _ALLOCATOR_VARIABLES else {_ALLOCATOR_VARIABLES[0]: _ALLOCATOR}
+def rank_environment(excluded: Container[str] = ()) -> dict[str, str]:
+    # Under WSL2, expandable segments can pass their trial and fail once the card is fuller.
+    refused = EXPANDABLE_SEGMENTS in excluded or "microsoft" in platform.release().lower()
+    allocator = {} if refused or os.environ.keys() & _ALLOCATOR_VARIABLES else {_ALLOCATOR_VARIABLES[0]: _ALLOCATOR}
     return _ENVIRONMENT | allocator | dict(os.environ) | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
 
 
@@ -132,7 +142,7 @@ class Supervisor:
             [sys.executable, "-P", "-c", _PROGRAM, f"vl-serve rank {rank}"],
             stdin=subprocess.PIPE,
             pass_fds=(theirs.fileno(), *peer_fds),
-            env=rank_environment(),
+            env=rank_environment(self._excluded),
         )
         self._processes.append(process)
         self._connections.append(Connection(ours.detach()))

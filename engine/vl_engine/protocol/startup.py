@@ -6,6 +6,9 @@ from pathlib import Path
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
 
+# The id of torch's expandable segments, which the ranks try as they try a kernel: some vGPU drivers refuse them.
+EXPANDABLE_SEGMENTS = "allocator/expandable_segments"
+
 
 @dataclass(frozen=True)
 class RankAssignment:

@@ -7,7 +7,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from vl_engine.config.input_settings import InputSettings
-from vl_engine.inputs.isolation import ChildCrashError, IsolatedRunner
+from vl_engine.inputs.children import ChildCrashError
+from vl_engine.inputs.isolation import IsolatedRunner
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_engine.structured.grammar import MAX_REASON_LENGTH, LarkGrammar, check_size, lark_of
 

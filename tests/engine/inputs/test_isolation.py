@@ -8,8 +8,9 @@ import pytest
 
 from testbed.clusters import wait_until
 from vl_engine.errors import EngineError
-from vl_engine.inputs import isolation
-from vl_engine.inputs.isolation import ChildCrashError, run_isolated
+from vl_engine.inputs import children
+from vl_engine.inputs.children import ChildCrashError
+from vl_engine.inputs.isolation import run_isolated
 
 PID = "__import__('os').getpid()"
 
@@ -42,8 +43,19 @@ def test_a_child_that_died_while_idle_fails_no_call():
     assert evaluate(PID) != first
 
 
-def test_an_idle_child_is_ended(monkeypatch):
-    monkeypatch.setattr(isolation, "_IDLE_S", 0.01)
+def test_an_idle_child_is_ended(monkeypatch, tmp_path):
+    monkeypatch.setattr(children, "_IDLE_S", 0.01)
+    monkeypatch.chdir(tmp_path)  # for a new child
     first = evaluate(PID)
     wait_until(lambda: not psutil.pid_exists(first))
     assert evaluate(PID) != first
+
+
+def test_the_pool_is_crowded_by_the_cores_that_this_process_may_use(monkeypatch):
+    pool, waits = children.ChildPool("builtins", 0), []
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    monkeypatch.setattr(children, "_CROWDED_WAIT_S", 1000)
+    monkeypatch.setattr(pool, "_take_idle", lambda _, seconds: waits.append(seconds))
+    with pool.lend(0), pool.lend(0):
+        assert waits[1] < 1 < waits[3]

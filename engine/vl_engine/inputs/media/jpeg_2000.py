@@ -6,7 +6,8 @@ import re
 from PIL import Image
 
 from vl_engine.errors import RequestError
-from vl_engine.inputs.isolation import ChildCrashError, run_isolated
+from vl_engine.inputs.children import ChildCrashError
+from vl_engine.inputs.isolation import run_isolated
 
 SIGNATURES = (b"\0\0\0\x0cjP  \r\n\x87\n", b"\xff\x4f\xff\x51")  # of a JP2 file, and of a bare codestream
 _PROFILE_BOX = re.compile(rb"(.{4})colr[\x02\x03]..", re.DOTALL)  # its length; the ICC profile follows

@@ -1,4 +1,4 @@
-"""The program of a child process that opens PDFs and draws their pages. It alone loads PDFium and qpdf."""
+"""What a child process imports to open PDFs and draw their pages. It alone loads PDFium and qpdf."""
 
 import bisect
 import contextlib
@@ -7,17 +7,12 @@ import io
 import logging
 import mmap
 import os
-import pickle
-import resource
-import select
-import socket
-import sys
-import threading
+import signal
 import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
 import pikepdf
 import pypdfium2
@@ -209,37 +204,24 @@ class _OpenFiles:
         return len(self._files) > _KEPT_FILES or sum(file.bytes_held for file in self._files.values()) > _KEPT_BYTES
 
 
-def main() -> NoReturn:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    # pikepdf reports the flaws of a caller's file in both ways, and would fill the server's log with that file's text.
+@functools.cache
+def _open_files() -> _OpenFiles:
+    """Sets this process up, at its first call."""
+    # pikepdf reports the flaws of a caller's file in both ways, which only costs time here.
     warnings.simplefilter("ignore")
     logging.disable()
     SystemFonts().setup()
     reports = pypdfium2.PdfUnspHandler()
     reports.setup(add_default=False)
     reports.handlers["features"] = _unsupported.add
-    connection, files, calls = socket.socket(fileno=int(sys.argv[1])), _OpenFiles(), select.poll()
-    parent = connection.makefile("rwb")
-    calls.register(connection, select.POLLIN)
-    answer: tuple[str, Any] = "done", None  # the first says that the imports are over
+    files = _OpenFiles()
+    signal.signal(signal.SIGALRM, lambda *_: files.close_all())
+    return files
+
+
+def answer(key: bytes, content: bytes | StoredFile | None, method: str, arguments: tuple) -> tuple[str, Any]:
+    signal.alarm(0)
     try:
-        while True:
-            pickle.dump(answer, parent, pickle.HIGHEST_PROTOCOL)
-            parent.flush()
-            del answer
-            if not calls.poll(_KEPT_S * 1000):
-                files.close_all()
-            answer = files.answer(*pickle.load(parent))
-    except (EOFError, ConnectionError, pickle.UnpicklingError):  # the parent has gone
-        os._exit(0)
-
-
-def _exit_with_parent() -> NoReturn:
-    """Even in the middle of a page that never ends. Standard input closes however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
-
-
-if __name__ == "__main__":
-    main()
+        return _open_files().answer(key, content, method, arguments)
+    finally:
+        signal.alarm(_KEPT_S)

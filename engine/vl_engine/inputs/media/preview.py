@@ -14,7 +14,8 @@ import numpy as np
 from PIL import Image
 
 from vl_engine.errors import RequestError
-from vl_engine.inputs.isolation import ChildCrashError, run_isolated
+from vl_engine.inputs.children import ChildCrashError
+from vl_engine.inputs.isolation import run_isolated
 from vl_engine.inputs.media import sources
 from vl_engine.inputs.media.budget import ByteBudget
 from vl_engine.inputs.media.documents import HEAD_BYTES, chosen_pages, file_kind, open_document

@@ -14,7 +14,8 @@ import numpy as np
 
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
-from vl_engine.inputs.isolation import ChildCrashError, IsolatedRunner
+from vl_engine.inputs.children import ChildCrashError
+from vl_engine.inputs.isolation import IsolatedRunner
 from vl_engine.inputs.media.image import Picture
 from vl_engine.inputs.media.options import CONTRASTING, Colour, MediaOptions, Size
 from vl_engine.inputs.media.pixels import resize

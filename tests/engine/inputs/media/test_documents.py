@@ -21,10 +21,11 @@ from tests.engine.inputs.media.pdfs import QUADRANT_CONTENT, file_part, greys, p
 from tests.engine.inputs.shorthand import as_url, builder, chat, default_builder, image_part, opened, refused, user
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.frontend.regions import find_regions
+from vl_engine.inputs.children import pool_of
 from vl_engine.inputs.media import documents
 from vl_engine.inputs.media.documents import file_kind, open_document, pages_within, render_page
 from vl_engine.inputs.media.loader import MediaLoader
-from vl_engine.inputs.media.pdf import Pdf, _renderers
+from vl_engine.inputs.media.pdf import _RENDERER, Pdf
 
 GREYS = greys(5)
 GREY_TIFF = tiff(*(Image.new("L", (112, 56), number) for number in range(1, 6)))
@@ -275,11 +276,11 @@ def test_a_page_that_never_ends_or_fills_the_memory_fails_alone():
 
 def test_a_crash_fails_the_page_and_a_renderer_does_not_outlive_its_parent():
     [page] = pages(file_part(pdfs.endless(), pages=2))
-    idle = list(_renderers._idle)
+    idle = list(pool_of(_RENDERER).idle)
 
     def crash():
-        [busy] = set(idle) - set(_renderers._idle)
-        busy._child.send_signal(signal.SIGSEGV)
+        [busy] = set(idle) - set(pool_of(_RENDERER).idle)
+        busy.process.send_signal(signal.SIGSEGV)
         return True
 
     with refused("Page 2 of .* is damaged", FIELD):
@@ -299,9 +300,9 @@ def test_threads_draw_at_once_and_a_renderer_that_was_killed_is_replaced():
     media = pages({"file": large})  # so large that it is closed and opened again on the way
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(lambda item: levels([item])[0], media * 2)) == [*range(1, 41)] * 2
-    for renderer in list(_renderers._idle):
-        renderer._child.kill()
-        renderer._child.wait()
+    for renderer in list(pool_of(_RENDERER).idle):
+        renderer._popen.kill()
+        renderer._popen.wait()
     assert levels(media[:1]) == [1]
 
 

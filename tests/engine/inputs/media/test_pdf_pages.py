@@ -1,7 +1,6 @@
 """A PDF's page is drawn whole, as from a clean file, or refused with the cause. It is never blank or short."""
 
 import io
-import os
 import zlib
 from pathlib import Path
 
@@ -339,15 +338,3 @@ def test_a_huge_text_layer_is_cut_and_a_slow_one_is_given_up_once(monkeypatch):
     assert slow.text_layers([2]) == [""]
     monkeypatch.setattr(pdf_module.Pdf, "_call", lambda *_, **__: pytest.fail("read again"))
     assert slow.text_layers([2]) == [""]
-
-
-def test_the_pool_is_crowded_by_the_cores_that_this_process_may_use(monkeypatch):
-    pool, waits = pdf_module._RendererPool(), []
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    monkeypatch.setattr(pdf_module, "_CROWDED_WAIT_S", 1000)
-    monkeypatch.setattr(pool, "_take_idle", lambda _, seconds: waits.append(seconds))
-    with pool.lend(b"") as first, pool.lend(b"") as second:
-        first.stop()
-        second.stop()
-    assert waits[1] < 1 < waits[3]

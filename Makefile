@@ -4,7 +4,7 @@ BIN := .venv/bin
 # The tests start hundreds of Python processes, and each would compile the source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint test-terraform
+.PHONY: install demo test test-all lint test-terraform
 
 install: .venv/installed
 
@@ -16,9 +16,14 @@ install: .venv/installed
 demo: install
 	$(BIN)/python -m vl_serve.demo $(MODEL)
 
-# The tests on a shared Ray cluster run alone, because routing and autoscaling act on measured times.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/serve/cluster
+
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/serve/cluster
+	$(PYTEST) -m 'not slow'
+
+# The tests on a shared Ray cluster run alone, because routing and autoscaling act on measured times.
+test-all: test
+	$(PYTEST) -m slow
 	$(BIN)/pytest tests/serve/cluster
 
 lint: install

@@ -1,4 +1,4 @@
-"""What users of a release may rely on, as one fact on each line of released_surface.txt.
+"""What the user docs of a release show, as one fact on each line of released_surface.txt.
 
 A fact that no longer holds fails the test; a new fact does not. When a version is released, record its surface with
 `python -m tests.test_released_surface > tests/released_surface.txt`.
@@ -178,5 +178,24 @@ def test_less_may_be_required_but_not_more():
     assert not holds("cli: a requires []", {"cli: b requires []"})
 
 
+def is_documented(fact, words):
+    """Routes, their fields and metrics are all documented, if only by /openapi.json and by reference to OpenAI's."""
+    subject, name, *rest = fact.split()
+    if subject == "python:":
+        if re.match(r"\w+(Output|Error)\.__init__", name) or ("EngineArgs" in name and "position" in rest):
+            return False  # users only read the first two, and give the third keywords
+        names = [name.rpartition(".")[2], *re.findall(r" takes (?!any )(\w+)", fact)]
+        return all(each in words or each.startswith("__") for each in names)
+    is_flag = subject == "cli:" and rest[0].startswith("--")
+    return not is_flag or rest[0].removeprefix("--no-").lstrip("-").replace("-", "_") in words
+
+
+def documented_words():
+    root = Path(__file__).parents[1]
+    text = " ".join(path.read_text() for path in (root / "README.md", *root.glob("docs/*.md")))
+    return set(re.findall(r"[a-zA-Z]\w*", text.replace("-", "_")))
+
+
 if __name__ == "__main__":
-    print(*(fact for facts in surface().values() for fact in sorted(facts)), sep="\n")
+    words = documented_words()
+    print(*(fact for facts in surface().values() for fact in sorted(facts) if is_documented(fact, words)), sep="\n")

@@ -55,7 +55,7 @@ class PagedBatch:
     - Tokens may follow the last chunk. Their queries are not read, and their output is undefined: it may be NaN.
 
     There are always at least `num_decodes` tokens. A capturable kernel's launch depends only on shapes, on
-    `num_decodes`, and on whether `max_query_len` is 0.
+    `num_decodes`, on whether `max_query_len` is 0, and on whether there is a `sharing` table.
     """
 
     page_table: Tensor  # int32 [seqs, width]; entries past a sequence's pages are ignored
@@ -65,6 +65,8 @@ class PagedBatch:
     max_query_len: int  # 0 if there are no chunks; kernels read nothing else from it
     # Each chunk's (query length, sequence length) on the host. Given in an eager step, which has no padding.
     chunks: tuple[tuple[int, int], ...] | None = None
+    # int64 [decodes, FIELDS]: the decodes that attend to the same keys, as in sharing.py. It only saves reads.
+    sharing: Tensor | None = None
     # Indices that a kernel works out in the first layer and reuses in the others, under a key of its own.
     plans: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 

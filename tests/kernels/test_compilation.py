@@ -25,8 +25,8 @@ from vl_kernels import (
 triton = pytest.importorskip("triton")
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
-ATTENTION = {"_prefill", "_decode_split", "_windows", "_images"}
-EVERY_KERNEL = ATTENTION | {"_decode_merge", "_rope_and_cache", "_vision_rope", "_rms_norm", "_swiglu"}
+ATTENTION = {"_prefill", "_decode", "_windows", "_images"}
+EVERY_KERNEL = ATTENTION | {"_plan_decodes", "_decode_merge", "_rope_and_cache", "_vision_rope", "_rms_norm", "_swiglu"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def assert_efficient(compiled, arch, tmp_path):
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name
         if kernel.name in ATTENTION:
             # Hopper's instruction needs 64 rows, and a decode has 16.
-            instruction = "wgmma.mma_async" if arch == 90 and kernel.name != "_decode_split" else "mma.sync"
+            instruction = "wgmma.mma_async" if arch == 90 and kernel.name != "_decode" else "mma.sync"
             assert instruction in kernel.asm["ptx"], kernel.name
         assert not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"]), f"{kernel.name} loads one element at a time"
 

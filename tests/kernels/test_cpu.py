@@ -1,5 +1,6 @@
 """What the Numba kernels promise beyond the contracts that the other files test on every set of kernels."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from vl_kernels.cpu import library, packing
 from vl_kernels.cpu.host import BLOCK_ROWS
 from vl_kernels.selection.comparison import RandomInputs
 from vl_kernels.selection.quantized_cases import random_matrix
+from vl_kernels.sharing import Group, sharing_table
 
 CPU = torch.device("cpu")
 KERNELS, REFERENCE = select_kernels(CPU, torch.float32), Kernels({})
@@ -118,8 +120,9 @@ def test_image_attention_takes_any_length_and_keeps_a_nan(length):
     assert KERNELS.vision_attention(qkv, segments).isnan().all(0).tolist() == [True] * 24 + [False] * 24
 
 
-def decodes(table, lengths):
-    return PagedBatch(table, torch.tensor(lengths), torch.arange(len(lengths) + 1), len(lengths), 0)
+def decodes(table, lengths, runs=None, groups=()):
+    sharing = runs and torch.from_numpy(sharing_table(np.array(runs), groups))
+    return PagedBatch(table, torch.tensor(lengths), torch.arange(len(lengths) + 1), len(lengths), 0, sharing=sharing)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -137,16 +140,21 @@ def test_a_token_attends_alike_in_a_chunk_in_a_draft_and_alone(set_threads, thre
     set_threads(threads)
     lengths = list(range(length - tokens + 1, length + 1))
     chunk = PagedBatch(table, torch.tensor([length]), torch.tensor([0, tokens]), 0, tokens)
-    for batch in chunk, decodes(table.repeat(tokens, 1), lengths):
+    for batch in chunk, decodes(table.repeat(tokens, 1), lengths, [tokens]):
         assert torch.equal(KERNELS.paged_attention(q[-tokens:], *caches, batch), expected[-tokens:])
     for own in lengths:
         alone = KERNELS.paged_attention(q[own - 1 : own], *caches, decodes(table, [own]))
         assert torch.equal(alone, expected[own - 1 : own])
 
 
-def test_decodes_of_consecutive_lengths_share_a_context_only_if_they_have_the_same_pages():
-    caches, q = torch.randn(2, 2, 5, 16, 32), torch.randn(6, 4, 32)
-    table = torch.tensor([[0, 1, 4], [0, 1, 4], [0, 1, 2], [0, 1, 3], [4, 4, 4], [2, 4, 4]], dtype=torch.int32)
-    batch = decodes(table, [31, 32, 33, 34, 0, 1])
-    expected = REFERENCE.paged_attention(q, *caches, batch)
-    torch.testing.assert_close(KERNELS.paged_attention(q, *caches, batch), expected)
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("heads", [6, 128], ids=["one job", "cut into jobs"])
+def test_a_decode_gives_the_same_bits_with_a_shared_prefix_as_alone(set_threads, threads, heads):
+    lengths, runs, groups = [531, 7, *range(766, 771), 529, 800], [1, 1, 5, 1, 1], [Group(528, [4, 0, 2, 3])]
+    caches, q = torch.randn(2, 2, 250, 16, 64), 2 * torch.randn(len(lengths), heads, 64)
+    table = torch.randperm(250).int().view(5, 50)
+    table[2:, :33] = table[0, :33]
+    table = table.repeat_interleave(torch.tensor(runs), 0)
+    set_threads(threads)
+    together = KERNELS.paged_attention(q, *caches, decodes(table, lengths, runs, groups))
+    assert torch.equal(together, KERNELS.paged_attention(q, *caches, decodes(table, lengths)))

@@ -8,9 +8,17 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_triton_kernels_pass_the_kernel_tests_interpreted():
+@pytest.mark.parametrize(
+    "tests",
+    [
+        ["tests/kernels", "-k", "interpreter-"],
+        pytest.param(["tests/kernels/interpreted_reads.py"], marks=pytest.mark.slow),
+    ],
+    ids=["results", "reads"],
+)
+def test_the_triton_kernels_pass_the_kernel_tests_interpreted(tests):
     pytest.importorskip("triton")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/kernels", "-k", "interpreter-"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests]
     run = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True, timeout=600
     )

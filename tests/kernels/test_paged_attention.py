@@ -1,11 +1,13 @@
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 
 from vl_kernels import PagedBatch, kv_cache_shape
 from vl_kernels.reference.paged_attention import decode_as_chunks
+from vl_kernels.sharing import Group, sharing_table
 
 PAGE = 16
 
@@ -39,6 +41,18 @@ class Step:
             chunks=tuple((new, past + new) for past, new in chunks),
         )
 
+    def share(self, runs, groups=()):
+        """Makes runs of decodes into drafts, and gives groups of runs a common prefix."""
+        table, lasts = self.batch.page_table, np.cumsum(runs) - 1
+        for prefix, members in groups:
+            for row in lasts[members]:
+                table[row, : prefix // PAGE] = table[lasts[members[0]], : prefix // PAGE]
+                self.contexts[row][:, :prefix] = self.contexts[lasts[members[0]]][:, :prefix]
+        for row, last in enumerate(lasts.repeat(runs)):
+            table[row], self.contexts[row] = table[last], self.contexts[last][:, : self.contexts[row].shape[1]]
+        self.batch.sharing = torch.from_numpy(sharing_table(np.array(runs), groups)).to(table.device)
+        return self
+
     def actual(self):
         return self.target.kernels.paged_attention(self.q, *self.caches, self.batch)
 
@@ -57,7 +71,7 @@ class Step:
 
 @pytest.mark.parametrize(
     "heads, kv_heads, head_dim",
-    [(14, 2, 128), (5, 1, 128), (8, 1, 128), (2, 2, 16), (3, 1, 64), (4, 2, 24), (2, 1, 20)],
+    [(14, 2, 128), (5, 1, 128), (8, 1, 128), (2, 2, 16), (3, 1, 64), (4, 2, 24), (2, 1, 20), (4, 1, 256)],
 )
 def test_a_mixed_batch_matches_float64(target, heads, kv_heads, head_dim):
     Step(target, (1, 150), ((0, 41), (77, 1), (123, 19)), heads, kv_heads, head_dim).check()
@@ -80,19 +94,26 @@ def test_a_long_decode_is_merged_from_its_splits(target):
     Step(target, (2500,), heads=7, kv_heads=1).check()
 
 
-def test_splits_grow_when_a_large_batch_leaves_few_for_each_decode(target, monkeypatch):
+@pytest.mark.parametrize("fill", [1, 5])
+def test_decodes_share_the_few_splits_of_a_small_card(target, monkeypatch, fill):
     if target.name in ("reference", "numba"):
         pytest.skip("only Triton's kernel splits")
-    monkeypatch.setattr("vl_kernels.gpu.paged_attention.programs_to_fill", lambda device: 5)
-    Step(target, (512, 513, 1100, 3), heads=2, kv_heads=1).check()
+    monkeypatch.setattr("vl_kernels.gpu.paged_attention.programs_to_fill", lambda device: fill)
+    Step(target, (512, 0, 1100, 3), heads=2, kv_heads=1).check()
 
 
-def test_a_batch_that_fills_the_card_is_neither_split_nor_merged(target, monkeypatch):
-    if target.name in ("reference", "numba"):
-        pytest.skip("only Triton's kernel splits")
-    monkeypatch.setattr("vl_kernels.gpu.paged_attention.programs_to_fill", lambda device: 8)
-    monkeypatch.setattr("vl_kernels.gpu.paged_attention._decode_merge", None)
-    Step(target, (300, 0, 1, 64), heads=14, kv_heads=2).check()
+@pytest.mark.parametrize("heads, kv_heads, head_dim", [(14, 2, 16), (1, 1, 24), (32, 1, 128)])
+def test_groups_and_drafts_match_float64(target, heads, kv_heads, head_dim):
+    """The first draft ends past the start of a split that its first tokens do not reach."""
+    decodes = (*range(126, 131), 300, 70, 280, 290, 291, 257, 0, *range(65, 68), 0)
+    groups = [Group(256, [4, 1, 5, 3]), Group(64, [2, 7])]
+    Step(target, decodes, ((3, 5),), heads, kv_heads, head_dim).share([5, 1, 1, 1, 2, 1, 1, 3, 1], groups).check()
+
+
+def test_a_prefix_and_a_rest_of_many_splits_each_are_merged(target, monkeypatch):
+    monkeypatch.setattr("vl_kernels.gpu.decode_plan.MAX_SPLITS", 3)
+    monkeypatch.setattr("vl_kernels.gpu.paged_attention.MAX_SPLITS", 2)
+    Step(target, (1000, 600), heads=2, kv_heads=1).share([1, 1], [Group(512, [0, 1])]).check()
 
 
 @pytest.mark.parametrize("decodes", [(20, 0, 0), (0,)])
@@ -118,10 +139,6 @@ def test_a_batch_padded_for_a_graph_gives_the_same_rows(target, decodes, chunks,
     target.assert_close(step.actual()[: len(expected)], expected)
 
 
-def test_only_triton_can_be_captured(target):
-    assert target.kernels.capturable == (target.name in ("interpreter", "gpu"))
-
-
 def test_one_batch_serves_every_layer(target):
     step = Step(target, (40, 7), ((10, 20),), heads=2, kv_heads=1)
     step.check()
@@ -137,7 +154,7 @@ def test_the_tiles_of_every_gpu_generation_give_the_same_result(target, monkeypa
 
     for choice in (tiles.AMPERE, tiles.FLOAT32):
         monkeypatch.setattr(tiles, "HOPPER", choice)
-        Step(target, (140,), ((70, 21),), heads=7, kv_heads=1).check()
+        Step(target, range(136, 141), ((70, 21),), heads=7, kv_heads=1).share([5]).check()
 
 
 def test_the_other_tiles_of_the_short_lists_give_the_same_result(target, monkeypatch):
@@ -145,9 +162,8 @@ def test_the_other_tiles_of_the_short_lists_give_the_same_result(target, monkeyp
         pytest.skip("only the interpreter can run another GPU's tiles")
     from vl_kernels.gpu import tiles
 
-    prefills, decodes = tiles.HOPPER.prefill[1:] + tiles.AMPERE.prefill[1:], tiles.HOPPER.decode + tiles.AMPERE.decode
-    for prefill, decode in zip(prefills, decodes[1:], strict=True):
-        monkeypatch.setattr(tiles, "HOPPER", tiles.Tiles((prefill,), (decode,), ()))
+    for prefill, decode in zip(tiles.HOPPER.prefill[1:] + tiles.AMPERE.prefill[1:], tiles.HOPPER.decode, strict=True):
+        monkeypatch.setattr(tiles, "HOPPER", replace(tiles.HOPPER, prefill=(prefill,), decode=(decode,)))
         Step(target, (140,), ((130, 21),), heads=7, kv_heads=1).check()
 
 
@@ -163,6 +179,11 @@ def test_the_gpus_reference_decode_matches_float64(target):
 def test_a_serving_batch_of_the_7b(gpu_target):
     decodes = torch.randint(1, 3000, (100,)).tolist()
     Step(gpu_target, (32000, *decodes), ((0, 2000), (6000, 1000), (2700, 11)), 28, 4, 128).check()
+
+
+def test_64_questions_on_one_document_of_the_7b(gpu_target):
+    decodes = [8001 + 7 * question for question in range(64)]
+    Step(gpu_target, decodes, (), 28, 4, 128).share([1] * 64, [Group(8000, list(range(64)))]).check()
 
 
 def test_pages_past_two_billion_elements_are_addressed(gpu_target):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vl_engine.protocol.step import ON_DEVICE, StepInputs
+from vl_engine.worker.shared_prefixes import SharedPrefixes
+from vl_kernels.sharing import FIELDS
 
 
 class StepShape(NamedTuple):
@@ -24,7 +26,7 @@ class StepShape(NamedTuple):
 
 
 class InputViews(NamedTuple):
-    """The parts of the flat array, on the host or on the device. A step with no chunks has only the first six."""
+    """The parts of the flat array, on the host or on the device. A step with no chunks has only the first seven."""
 
     batch_slots: Any  # [decodes + chunks]
     seq_lens: Any  # [decodes + chunks]
@@ -32,10 +34,12 @@ class InputViews(NamedTuple):
     kv_slots: Any  # [tokens]
     positions: Any  # [3 * tokens]
     token_ids: Any  # [tokens]; one that is still on the device stands here as -1 - its batch slot
+    sharing: Any  # [decodes * FIELDS], as in `PagedBatch`
     is_media: Any = None  # [tokens]
     logits_indices: Any = None  # [logits]
     logits_batch_slots: Any = None  # [logits]
     logits_seq_lens: Any = None  # [logits], up to and with the token
+    logits_sharing: Any = None  # [logits * FIELDS]
 
 
 def flat_size(shape: StepShape) -> int:
@@ -83,7 +87,21 @@ def lay_out(inputs: StepInputs, shape: StepShape) -> np.ndarray:
     return flat
 
 
+def add_sharing(flat: np.ndarray, inputs: StepInputs, shape: StepShape, prefixes: SharedPrefixes) -> bool:
+    """Fills in the sharing tables of a step that has been laid out. Returns whether any of its decodes share keys."""
+    views = split(flat, shape)
+    batches = [(views.sharing, views.batch_slots, views.seq_lens, inputs.num_decodes)]
+    if shape.chunks:
+        logits = len(inputs.logits_indices)
+        batches.append((views.logits_sharing, views.logits_batch_slots, views.logits_seq_lens, logits))
+    shares = False
+    for target, batch_slots, seq_lens, rows in batches:
+        if (table := prefixes.find(batch_slots[:rows], seq_lens[:rows])) is not None:
+            target[: table.size], shares = table.ravel(), True
+    return shares
+
+
 def _sizes(shape: StepShape) -> list[int]:
     sequences = shape.decodes + shape.chunks
-    sizes = [sequences, sequences, sequences + 1, shape.tokens, 3 * shape.tokens, shape.tokens]
-    return sizes + [shape.tokens] + [shape.logits] * 3 if shape.chunks else sizes
+    sizes = [sequences, sequences, sequences + 1, shape.tokens, 3 * shape.tokens, shape.tokens, FIELDS * shape.decodes]
+    return [*sizes, shape.tokens, *[shape.logits] * 3, FIELDS * shape.logits] if shape.chunks else sizes

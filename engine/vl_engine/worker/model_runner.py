@@ -18,9 +18,11 @@ from vl_engine.protocol.step import ScoredTokens, StepInputs
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.graphs import Capture, DecoderGraphs
-from vl_engine.worker.input_layout import StepShape, lay_out, split
+from vl_engine.worker.input_layout import StepShape, add_sharing, lay_out, split
 from vl_engine.worker.sampling.logprobs import token_logprobs
+from vl_engine.worker.shared_prefixes import SharedPrefixes
 from vl_kernels import LoraRows, PagedBatch
+from vl_kernels.sharing import FIELDS
 
 
 class ModelRunner:
@@ -39,6 +41,7 @@ class ModelRunner:
         self._copier, device = model.copier, model.copier.device
         shape = (limits.max_seqs, pages_for(limits.max_model_len))
         self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)
+        self._prefixes = SharedPrefixes(*shape)
         self._last_tokens = torch.zeros(limits.max_seqs, dtype=torch.int64, device=device)  # by batch slot
         self._broadcast = self._last_tokens.new_zeros(limits.max_logits)
         self._logits: Tensor | None = None  # [ranks, rows, vocabulary shard]
@@ -154,6 +157,7 @@ class ModelRunner:
 
     def _write_page_table(self, updates: np.ndarray) -> None:
         if updates.size:
+            self._prefixes.update(updates)
             places, pages = self._copier.upload(
                 updates[0] * self._page_table.shape[1] + updates[1], updates[2].astype(np.int32)
             )
@@ -166,6 +170,7 @@ class ModelRunner:
         media: Tensor | None,
         eager: StepInputs | None = None,
         adapter_slots: Tensor | None = None,
+        may_share: bool = True,
     ) -> Tensor:
         """Without `eager` this is what a graph captures, and so may depend on nothing but the shape and tensors."""
         views, table, chunks = split(flat, shape), self._page_table, None
@@ -181,8 +186,12 @@ class ModelRunner:
             if not (eager and eager.scored):  # which takes every token through the last layer
                 starts = torch.arange(shape.logits + 1, device=flat.device)
                 logits_table = table.index_select(0, views.logits_batch_slots)
-                logits_attention = PagedBatch(logits_table, views.logits_seq_lens, starts, shape.logits, 0)
+                sharing = views.logits_sharing.view(-1, FIELDS) if may_share else None
+                logits_attention = PagedBatch(
+                    logits_table, views.logits_seq_lens, starts, shape.logits, 0, None, sharing
+                )
         table = table.index_select(0, views.batch_slots)
+        sharing = views.sharing.view(-1, FIELDS) if may_share else None
         adapters = logits_adapters = None if adapter_slots is None else LoraRows.of(adapter_slots[: shape.tokens])
         if adapter_slots is not None and logits_attention:
             logits_adapters = LoraRows.of(adapter_slots.index_select(0, views.logits_indices))
@@ -191,7 +200,9 @@ class ModelRunner:
             positions=views.positions.view(-1, 3),
             kv_slots=views.kv_slots,
             kv_cache=self.kv_cache,
-            attention=PagedBatch(table, views.seq_lens, views.query_starts, shape.decodes, longest_chunk, chunks),
+            attention=PagedBatch(
+                table, views.seq_lens, views.query_starts, shape.decodes, longest_chunk, chunks, sharing
+            ),
             media=None if media is None else MediaFeatures(media, views.is_media.bool()[:, None]),
             logits_indices=views.logits_indices if logits_attention else None,
             logits_attention=logits_attention,
@@ -203,13 +214,15 @@ class ModelRunner:
     def run_eagerly(self, inputs: StepInputs, shape: StepShape) -> Tensor:
         """The final hidden states, from tensors of this step's own. Only the self-test asks for a padded shape."""
         self._write_page_table(inputs.table_updates)
-        (flat,), media = self._copier.upload(lay_out(inputs, shape)), None
+        laid_out = lay_out(inputs, shape)
+        shares = add_sharing(laid_out, inputs, shape, self._prefixes)
+        (flat,), media = self._copier.upload(laid_out), None
         if inputs.placements:
             any_embedding = self._embeddings[inputs.placements[0].key]
             media = self._place_media(inputs, any_embedding.new_empty((shape.tokens, *any_embedding.shape[1:])))
         self._note_sampled_slots(flat, shape)
         eager = inputs if shape == StepShape.of(inputs) else None
-        return self.run_decoder(flat, shape, media, eager, self._upload_adapter_slots(inputs, shape))
+        return self.run_decoder(flat, shape, media, eager, self._upload_adapter_slots(inputs, shape), shares)
 
     def replay(self, inputs: StepInputs, shape: StepShape) -> Tensor:
         graphs = self.graphs
@@ -219,7 +232,9 @@ class ModelRunner:
         assert graphs
         self._write_page_table(inputs.table_updates)
         self._place_media(inputs, graphs.media)
-        hidden = graphs.replay(lay_out(inputs, shape), shape)
+        laid_out = lay_out(inputs, shape)
+        add_sharing(laid_out, inputs, shape, self._prefixes)
+        hidden = graphs.replay(laid_out, shape)
         self._note_sampled_slots(graphs.inputs, shape)
         return hidden
 

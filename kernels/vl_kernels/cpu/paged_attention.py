@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from vl_kernels.batch import Int8Pages, PagedBatch, Pages
 from vl_kernels.cpu.host import LANES, PANEL, SPAN
 from vl_kernels.cpu.library import address, kernel
+from vl_kernels.sharing import listed_groups
 
-RUN_FLOATS = 384 * 64  # of a run's queries for one KV head, at most
+RUN_FLOATS = 384 * 64  # of a job's queries for one KV head, at most
 TASKS_PER_THREAD = 4  # with fewer, the contexts are split too
 PARTIAL_FLOATS = 2**22  # the most that the split contexts' states may take
 
@@ -30,6 +31,21 @@ class _Run(NamedTuple):
         return -(-(self.first_length + self.tokens - 1) // SPAN)
 
 
+class _Group(NamedTuple):
+    """Runs whose sequences begin with the same pages, or one run."""
+
+    runs: list[_Run]
+    shared_spans: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return sum(run.tokens for run in self.runs)
+
+    @property
+    def spans(self) -> int:
+        return max(run.spans for run in self.runs)
+
+
 @dataclass(frozen=True)
 class _Plan:
     tasks: int
@@ -40,17 +56,17 @@ class _Plan:
 
 
 def decode_attention(out: Tensor, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> None:
-    """The rows that check one sequence's draft read its context once."""
-    _attend("cpu decode", _decode_runs, out, q, k_cache, v_cache, batch)
+    """A draft reads its context once, and so do the decodes that share a prefix."""
+    _attend("cpu decode", _decode_groups, out, q, k_cache, v_cache, batch)
 
 
 def prefill_attention(out: Tensor, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> None:
-    _attend("cpu prefill", _chunk_runs, out, q, k_cache, v_cache, batch)
+    _attend("cpu prefill", _chunk_groups, out, q, k_cache, v_cache, batch)
 
 
 def _attend(
     name: str,
-    find_runs: Callable[[PagedBatch, int], Iterator[_Run]],
+    find_groups: Callable[[PagedBatch], Iterator[_Group]],
     out: Tensor,
     q: Tensor,
     k_cache: Pages,
@@ -58,7 +74,7 @@ def _attend(
     batch: PagedBatch,
 ) -> None:
     if (plan := batch.plans.get(name)) is None:
-        plan = batch.plans[name] = _plan(list(find_runs(batch, k_cache.shape[2])), q, k_cache, batch.page_table)
+        plan = batch.plans[name] = _plan(list(find_groups(batch)), q, k_cache, batch.page_table)
     token_stride, head_stride, _ = q.stride()
     assert q.dtype is torch.float32 and head_stride == q.shape[2]
     launch = kernel("paged_attention:attention", "int8" if isinstance(k_cache, Int8Pages) else "float32")
@@ -77,56 +93,69 @@ def _addresses(cache: Pages) -> tuple[int, int]:
     return address(cache), 0
 
 
-def _decode_runs(batch: PagedBatch, page_size: int) -> Iterator[_Run]:
-    """A decode continues the one before it if it is one token longer, and has that one's pages."""
-    lengths, table, first = batch.seq_lens[: batch.num_decodes].tolist(), batch.page_table.numpy(), 0
-    for row, (length, following) in enumerate(pairwise([*lengths, 0])):
-        pages = -(-length // page_size)
-        if not length or following != length + 1 or table[row, :pages].tobytes() != table[row + 1, :pages].tobytes():
-            yield _Run(first, row + 1 - first, row, lengths[first])
-            first = row + 1
+def _decode_groups(batch: PagedBatch) -> Iterator[_Group]:
+    lengths = batch.seq_lens[: batch.num_decodes].tolist()
+    if batch.sharing is None:
+        yield from (_Group([_Run(row, 1, row, length)]) for row, length in enumerate(lengths))
+        return
+    for prefix, runs in listed_groups(batch.sharing.tolist()):
+        yield _Group([_Run(rows[0], len(rows), rows[-1], lengths[rows[0]]) for rows in runs], prefix // SPAN)
 
 
-def _chunk_runs(batch: PagedBatch, page_size: int) -> Iterator[_Run]:
+def _chunk_groups(batch: PagedBatch) -> Iterator[_Group]:
     first, lengths = batch.num_decodes, batch.seq_lens.tolist()
     for sequence, (start, end) in enumerate(pairwise(batch.query_starts[first:].tolist()), first):
         if lengths[sequence] and start < end:
-            yield _Run(start, end - start, sequence, lengths[sequence] - (end - start) + 1)
+            yield _Group([_Run(start, end - start, sequence, lengths[sequence] - (end - start) + 1)])
 
 
-def _plan(found: list[_Run], q: Tensor, cache: Pages, page_table: Tensor) -> _Plan:
+def _plan(found: list[_Group], q: Tensor, cache: Pages, page_table: Tensor) -> _Plan:
     (_, heads, head_dim), (kv_heads, pages, page_size, _) = q.shape, cache.shape
     assert page_size % LANES == 0
     width = head_dim + -head_dim % PANEL
     most = max(RUN_FLOATS // (heads // kv_heads * width), 1)
-    runs = [part for run in found if run.first_length for part in _cut(run, most)]
-    runs.sort(key=lambda run: -run.tokens * run.spans)  # so that the threads end together
+    groups = [part for group in found if group.runs[0].first_length for part in _cut(group, most)]
+    groups.sort(key=lambda group: -group.tokens * group.spans)  # so that the threads end together
 
-    pieces = TASKS_PER_THREAD * (torch.get_num_threads() - 1) // max(len(runs) * kv_heads, 1) + 1
-    jobs, split, places = [], [], 0
-    for run in runs:
-        count, needed = min(pieces, run.spans), run.spans * run.tokens
-        if count > 1 and (places + needed) * heads * (width + LANES) <= PARTIAL_FLOATS:
-            jobs += [(*run, run.spans * i // count, run.spans * (i + 1) // count, places) for i in range(count)]
-            split.append((*run, 0, run.spans, places))
-            places += needed
-        else:
-            jobs.append((*run, 0, run.spans, -1))
+    pieces = TASKS_PER_THREAD * (torch.get_num_threads() - 1) // max(len(groups) * kv_heads, 1) + 1
+    jobs: list[tuple[int, ...]] = []
+    merges: list[tuple[int, ...]] = []
+    runs: list[_Run] = []
+    places = 0
+    for group in groups:
+        spans, tokens = group.spans, group.tokens
+        members, count = (len(runs), len(group.runs), tokens, group.shared_spans), min(pieces, spans)
+        runs += group.runs
+        if count == 1 or (places + spans * tokens) * heads * (width + LANES) > PARTIAL_FLOATS:
+            jobs.append((*members, 0, spans, -1))
+            continue
+        jobs += [(*members, spans * i // count, spans * (i + 1) // count, places) for i in range(count)]
+        firsts = accumulate((run.tokens for run in group.runs), initial=places)
+        merges += [(*run, first, tokens) for run, first in zip(group.runs, firsts, strict=False)]
+        places += spans * tokens
 
-    listed, states = torch.tensor(jobs + split, dtype=torch.int64), q.new_empty(places * heads * (width + LANES))
-    table = page_table.contiguous()
-    arguments = listed.data_ptr(), len(jobs), address(table, torch.int32), table.stride(0), states.data_ptr()
-    merges = (len(split), listed[len(jobs) :].data_ptr(), states.data_ptr(), heads, head_dim) if split else ()
+    job_list, run_list, merge_list = (torch.tensor(each, dtype=torch.int64) for each in (jobs, runs, merges))
+    table, states = page_table.contiguous(), q.new_empty(places * heads * (width + LANES))
+    arguments = job_list.data_ptr(), len(jobs), run_list.data_ptr(), address(table, torch.int32), table.stride(0)
     return _Plan(
         tasks=len(jobs) * kv_heads,
-        arguments=(*arguments, heads, kv_heads, pages, page_size, head_dim),
-        merges=merges,
-        tensors=(listed, table, states),
-        empty_rows=[run.first_token for run in found if not run.first_length],
+        arguments=(*arguments, states.data_ptr(), heads, kv_heads, pages, page_size, head_dim),
+        merges=(len(merges), merge_list.data_ptr(), states.data_ptr(), heads, head_dim) if merges else (),
+        tensors=(job_list, run_list, merge_list, table, states),
+        empty_rows=[group.runs[0].first_token for group in found if not group.runs[0].first_length],
     )
 
 
-def _cut(run: _Run, most: int) -> Iterator[_Run]:
-    parts = -(-run.tokens // most)
-    for start, end in pairwise(run.tokens * part // parts for part in range(parts + 1)):
-        yield _Run(run.first_token + start, end - start, run.sequence, run.first_length + start)
+def _cut(group: _Group, most: int) -> Iterator[_Group]:
+    """Into equal parts of at most so many tokens."""
+    if (tokens := group.tokens) <= most:
+        yield group
+        return
+    parts, starts = -(-tokens // most), list(accumulate((run.tokens for run in group.runs), initial=0))
+    for start, end in pairwise(tokens * part // parts for part in range(parts + 1)):
+        runs = []
+        for run, first in zip(group.runs, starts, strict=False):
+            skipped, kept = max(start - first, 0), min(end - first, run.tokens)
+            if skipped < kept:
+                runs.append(_Run(run.first_token + skipped, kept - skipped, run.sequence, run.first_length + skipped))
+        yield _Group(runs, group.shared_spans)

@@ -27,32 +27,46 @@ class Tiles:
     prefill: tuple[Tile, ...]
     decode: tuple[Tile, ...]
     image: tuple[Tile, ...]
+    wide: Tile  # for the decodes of a draft, or of a shared prefix
 
 
 # A load through the page table is two dependent loads, which share the pipeline's stages between them.
+# No tile has 32 keys: see `dot_width`.
 HOPPER = Tiles(
-    prefill=(Tile(128, 64, 8, 5), Tile(128, 128, 8, 5), Tile(64, 64, 4, 5)),
-    decode=(Tile(16, 64, 4, 5), Tile(16, 32, 2, 5)),
+    prefill=(Tile(128, 64, 8, 5), Tile(128, 128, 8, 5)),
+    decode=(Tile(16, 64, 4, 5), Tile(16, 16, 2, 5)),
     image=(Tile(128, 128, 8, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
+    wide=Tile(128, 64, 8, 5),
 )
-# Within the 99 KiB of shared memory of sm_86 and sm_89.
+# Within the 99 KiB of shared memory of sm_86, sm_89 and sm_120.
 AMPERE = Tiles(
-    prefill=(Tile(128, 32, 8, 5), Tile(64, 32, 4, 5)),
-    decode=(Tile(16, 64, 4, 5), Tile(16, 32, 2, 5)),
-    image=(Tile(128, 64, 8, 3), Tile(128, 32, 4, 3)),
+    prefill=(Tile(128, 16, 8, 5), Tile(64, 64, 8, 5)),
+    decode=(Tile(16, 64, 4, 5), Tile(16, 16, 2, 5)),
+    image=(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
+    wide=Tile(128, 16, 8, 5),
 )
-# Widening an 8-bit cache takes registers too, which the other tiles would spill.
-INT8_PREFILL = {HOPPER: (Tile(128, 64, 8, 5), Tile(64, 64, 4, 5)), AMPERE: (Tile(64, 16, 4, 5), Tile(128, 16, 8, 5))}
+# For the decoder's heads of 256, whose sums take twice the registers and whose keys twice the shared memory.
+_LARGE_HEAD_DECODE = (Tile(16, 64, 4, 3), Tile(16, 16, 2, 5))
+LARGE_HEADS = {
+    HOPPER: replace(HOPPER, prefill=(Tile(64, 64, 8, 5),), decode=_LARGE_HEAD_DECODE, wide=Tile(64, 64, 8, 5)),
+    AMPERE: replace(AMPERE, prefill=(Tile(64, 16, 8, 5),), decode=_LARGE_HEAD_DECODE, wide=Tile(64, 16, 8, 5)),
+}
+# Widening an 8-bit cache takes registers too, which the other prefill tiles would spill.
+INT8_PREFILL = {HOPPER: (Tile(128, 64, 8, 5),), AMPERE: (Tile(64, 16, 4, 5),)}
 # Exact float32 products do not run on tensor cores, and hold their operands in registers.
-FLOAT32 = Tiles(prefill=(Tile(32, 16, 4, 1),), decode=(Tile(16, 16, 4, 1),), image=(Tile(32, 16, 4, 1),))
+_SMALL = Tile(32, 16, 4, 1)
+FLOAT32 = Tiles(prefill=(_SMALL,), decode=(Tile(16, 16, 4, 1),), image=(_SMALL,), wide=_SMALL)
 
 
-def tiles_for(device: torch.device, dtype: torch.dtype, int8_kv_cache: bool = False) -> Tiles:
+def tiles_for(device: torch.device, dtype: torch.dtype, int8_kv_cache: bool = False, head_dim: int = 128) -> Tiles:
+    """`head_dim` is the decoder's."""
     if device.type == "cpu":  # the interpreter, which is quickest with few, large tiles
         return HOPPER
     if dtype == torch.float32:
         return FLOAT32
     tiles = HOPPER if generation(device) == 9 else AMPERE
+    if head_dim > 128:
+        return LARGE_HEADS[tiles]
     return replace(tiles, prefill=INT8_PREFILL[tiles]) if int8_kv_cache else tiles
 
 
@@ -64,6 +78,14 @@ def ceil_div(count: int, size: int) -> int:
 def power_of_two(count: int) -> int:
     """The smallest one that is at least `count`."""
     return 1 << (count - 1).bit_length()
+
+
+def dot_width(size: int) -> int:
+    """The side of a tile that holds `size` columns of a dot.
+
+    Never 32: such dots race in a loop on sm_100 (triton-lang/triton#9871 and #10590).
+    """
+    return 16 if size <= 16 else max(power_of_two(size), 64)
 
 
 def ragged_grid(rows: int, sequences: int, tile_rows: int) -> int:

@@ -1,6 +1,6 @@
 """The ViT's attention, over ragged windows and over whole images.
 
-A tile's sides are powers of two, so a head is held as two tiles: 80 is 64 + 16, where padding would make it 128.
+A tile's sides are powers of two, so a head may be held as two tiles: 80 is 64 + 16, where padding would make it 128.
 """
 
 import triton
@@ -10,7 +10,7 @@ from torch import Tensor
 from vl_kernels.attention import WINDOW
 from vl_kernels.batch import Segments
 from vl_kernels.gpu.softmax import score_scale, softmax_step
-from vl_kernels.gpu.tiles import Tile, locate_tile, power_of_two, ragged_grid, tiles_for
+from vl_kernels.gpu.tiles import Tile, dot_width, locate_tile, power_of_two, ragged_grid, tiles_for
 
 
 def window_attention(qkv: Tensor, segments: Segments) -> Tensor:
@@ -32,9 +32,9 @@ def full_attention(qkv: Tensor, segments: Segments, tile: Tile | None = None) ->
 
 
 def _constants(heads: int, head_dim: int) -> tuple[float, int, int, int, int]:
-    """SCALE, HEADS, HEAD_DIM, FRONT and BACK."""
-    front = max(power_of_two(head_dim) // 2, 16)
-    back = max(power_of_two(max(head_dim - front, 1)), 16)
+    """SCALE, HEADS, HEAD_DIM, FRONT and BACK. BACK is 0 for a head that is one tile."""
+    half = power_of_two(head_dim) // 2
+    front, back = (half, 16) if half >= 64 and head_dim <= half + 16 else (dot_width(head_dim), 0)
     return score_scale(head_dim), heads, head_dim, front, back
 
 
@@ -57,11 +57,12 @@ def _windows(
     q_front, q_back = _load_heads(rows, live, HEAD_DIM, FRONT, BACK)
     k_front, k_back = _load_heads(rows + WIDTH, live, HEAD_DIM, FRONT, BACK)
     v_front, v_back = _load_heads(rows + 2 * WIDTH, live, HEAD_DIM, FRONT, BACK)
-    scores = tl.where(live[None, :], _scores(q_front, q_back, k_front, k_back) * SCALE, float("-inf"))
+    scores = tl.where(live[None, :], _scores(q_front, q_back, k_front, k_back, BACK) * SCALE, float("-inf"))
     weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
     total = tl.sum(weights, 1)[:, None]
-    front = tl.dot(weights.to(v_front.dtype), v_front, input_precision="ieee")
-    back = tl.dot(weights.to(v_back.dtype), v_back, input_precision="ieee")
+    weights = weights.to(v_front.dtype)
+    front = tl.dot(weights, v_front, input_precision="ieee")
+    back = tl.dot(weights, v_back, input_precision="ieee") if BACK else front
     targets = out + (start + row) * WIDTH + head * HEAD_DIM
     _store_heads(targets, live, front / total, back / total, HEAD_DIM, FRONT, BACK)
 
@@ -84,7 +85,7 @@ def _images(
     q_front, q_back = _load_heads(origin + row.to(tl.int64) * (3 * WIDTH), row < length, HEAD_DIM, FRONT, BACK)
 
     front = tl.full((QUERIES, FRONT), 0.0, tl.float32)
-    back = tl.full((QUERIES, BACK), 0.0, tl.float32)
+    back = tl.full((QUERIES, BACK), 0.0, tl.float32) if BACK else front
     peak = tl.full((QUERIES,), float("-inf"), tl.float32)
     total = tl.full((QUERIES,), 0.0, tl.float32)
     whole = length // KEYS * KEYS
@@ -112,33 +113,44 @@ def _attend(
     live = position < length if MASKED else tl.full((KEYS,), True, tl.int1)
     rows = origin + position.to(tl.int64) * (3 * WIDTH)
     k_front, k_back = _load_heads(rows + WIDTH, live, HEAD_DIM, FRONT, BACK)
-    scores = tl.where(live[None, :], _scores(q_front, q_back, k_front, k_back), float("-inf"))
+    scores = tl.where(live[None, :], _scores(q_front, q_back, k_front, k_back, BACK), float("-inf"))
     weights, decay, peak, total = softmax_step(scores, peak, total, SCALE)
     v_front, v_back = _load_heads(rows + 2 * WIDTH, live, HEAD_DIM, FRONT, BACK)
     weights = weights.to(v_front.dtype)
     front = tl.dot(weights, v_front, front * decay, input_precision="ieee")
-    back = tl.dot(weights, v_back, back * decay, input_precision="ieee")
+    if BACK:
+        back = tl.dot(weights, v_back, back * decay, input_precision="ieee")
     return front, back, peak, total
 
 
 @triton.jit
-def _scores(q_front, q_back, k_front, k_back):
+def _scores(q_front, q_back, k_front, k_back, BACK: tl.constexpr):
+    """Two dots that are chained through one accumulator are miscompiled for sm_100 (triton-lang/triton#10821).
+
+    Triton would turn a plain sum of two dots into such a chain, and leaves an `fma` alone.
+    """
     scores = tl.dot(q_front, tl.trans(k_front), input_precision="ieee")
-    return tl.dot(q_back, tl.trans(k_back), scores, input_precision="ieee")
+    if BACK:
+        scores = tl.fma(tl.dot(q_back, tl.trans(k_back), input_precision="ieee"), 1.0, scores)
+    return scores
 
 
 @triton.jit
 def _load_heads(rows, live, HEAD_DIM: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr):
+    """Without BACK, the second tile is the first again, and is not used."""
     front_dim = tl.arange(0, FRONT)[None, :]
-    back_dim = FRONT + tl.arange(0, BACK)[None, :]
     front = tl.load(rows[:, None] + front_dim, live[:, None] & (front_dim < HEAD_DIM), other=0.0)
-    back = tl.load(rows[:, None] + back_dim, live[:, None] & (back_dim < HEAD_DIM), other=0.0)
+    back = front
+    if BACK:
+        back_dim = FRONT + tl.arange(0, BACK)[None, :]
+        back = tl.load(rows[:, None] + back_dim, live[:, None] & (back_dim < HEAD_DIM), other=0.0)
     return front, back
 
 
 @triton.jit
 def _store_heads(rows, live, front, back, HEAD_DIM: tl.constexpr, FRONT: tl.constexpr, BACK: tl.constexpr):
     front_dim = tl.arange(0, FRONT)[None, :]
-    back_dim = FRONT + tl.arange(0, BACK)[None, :]
     tl.store(rows[:, None] + front_dim, front, live[:, None] & (front_dim < HEAD_DIM))
-    tl.store(rows[:, None] + back_dim, back, live[:, None] & (back_dim < HEAD_DIM))
+    if BACK:
+        back_dim = FRONT + tl.arange(0, BACK)[None, :]
+        tl.store(rows[:, None] + back_dim, back, live[:, None] & (back_dim < HEAD_DIM))

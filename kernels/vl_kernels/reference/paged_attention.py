@@ -3,12 +3,12 @@
 On a CPU, decodes read the cache where it lies, all in one batch: a sampled matrix product gives their scores, and a
 weighted embedding bag sums their values. A prefill chunk copies its context out once, which is cheap beside its
 arithmetic. On a GPU, where these kernels are the last resort, and with an 8-bit cache, a decode is treated as a
-chunk of one token.
+chunk of one token. Decodes that share keys, in a draft or in a prefix, copy those out once and attend to them together.
 """
 
 import warnings
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vl_kernels.batch import Int8Pages, PagedBatch, Pages
+from vl_kernels.sharing import listed_groups
 
 # torch's causal attention skips keys only in blocks of 512, and only for a chunk with no past, so we cut the triangle.
 QUERY_BLOCK = 128
@@ -42,6 +43,45 @@ class _ChunkPlan:
 
 
 def decode_attention(out: Tensor, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> None:
+    if batch.sharing is None:
+        _attend_separately(out, q, k_cache, v_cache, batch)
+        return
+    if "reference groups" not in batch.plans:
+        groups = [(prefix, runs) for prefix, runs in listed_groups(batch.sharing.tolist()) if prefix or runs[0][1:]]
+        lengths = batch.seq_lens.clone()
+        lengths[[row for _, runs in groups for rows in runs for row in rows]] = 0
+        batch.plans["reference groups"] = groups, batch.seq_lens.tolist(), replace(batch, seq_lens=lengths)
+    groups, lengths, others = batch.plans["reference groups"]
+    _attend_separately(out, q, k_cache, v_cache, others)
+    for prefix, runs in groups:
+        shared = [_positions(cache, batch.page_table[runs[0][0]], 0, prefix) for cache in (k_cache, v_cache)]
+        for rows in runs:
+            table, end = batch.page_table[rows[-1]], lengths[rows[-1]]
+            own = [_positions(cache, table, prefix, end) for cache in (k_cache, v_cache)]
+            out[rows.start : rows.stop] = _attend_run(q[rows.start : rows.stop], shared, own)
+
+
+def _attend_run(q: Tensor, shared: list[Tensor], own: list[Tensor]) -> Tensor:
+    """One softmax over both parts' keys. Each part is keys and values, and `own` ends with those of the run."""
+    (tokens, _, head_dim), (kv_heads, count, _) = q.shape, own[0].shape
+    queries = q.to(own[0].dtype).unflatten(1, (kv_heads, -1)) * head_dim**-0.5
+    scores = [torch.einsum("thgd,hkd->hgtk", queries, keys) for keys, _ in (shared, own)]
+    scores[1] += queries.new_full((tokens, count), -torch.inf).triu_(count - tokens + 1)
+    weights = torch.cat(scores, 3).softmax(3).split([each.shape[3] for each in scores], 3)
+    first, second = (torch.einsum("hgtk,hkd->thgd", *each) for each in ((weights[0], shared[1]), (weights[1], own[1])))
+    return (first + second).flatten(1)
+
+
+def _positions(cache: Pages, pages: Tensor, start: int, end: int) -> Tensor:
+    """[kv_heads, end - start, head_dim], in at least float32, from one row of the page table."""
+    if isinstance(cache, Int8Pages):
+        return _positions(cache.codes, pages, start, end) * _positions(cache.scales[..., None], pages, start, end)
+    positions, page_size = torch.arange(start, end, device=pages.device), cache.shape[2]
+    found = cache[:, pages[positions // page_size], positions % page_size]
+    return found.to(torch.promote_types(found.dtype, torch.float32))
+
+
+def _attend_separately(out: Tensor, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> None:
     decodes = batch.num_decodes
     if q.is_cpu and isinstance(k_cache, Tensor) and isinstance(v_cache, Tensor):
         if "reference decode" not in batch.plans:

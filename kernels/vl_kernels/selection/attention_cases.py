@@ -8,6 +8,7 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,7 @@ from vl_kernels.batch import Int8Pages, PagedBatch, Pages, Segments, kv_cache_sh
 from vl_kernels.device import programs_to_fill
 from vl_kernels.selection.candidates import KernelTarget
 from vl_kernels.selection.comparison import KernelCase, NamedTensors, RandomInputs
+from vl_kernels.sharing import Group, sharing_table
 
 QUERY_SCALE = 2  # for scores sharp enough that one wrong key shows
 MAX_CACHE_TOKENS = 2**17  # more than any L2 cache holds. Beyond it, sequences share pages
@@ -24,6 +26,8 @@ MAX_CACHE_TOKENS = 2**17  # more than any L2 cache holds. Beyond it, sequences s
 def decode(target: KernelTarget) -> Iterator[KernelCase]:
     lengths = (1, 16, 17, 128, 129, 0, 1100) if target.platform == "cuda" else (17, 0, 131)
     yield paged_case("ragged decodes", target, decodes=lengths)
+    draft = range(315, 324) if target.platform == "cuda" else range(263, 266)
+    yield paged_case("a shared prefix and drafts", target, decodes=(258, 5, 6, *draft, 0), prefix=256)
     if target.platform == "cpu":
         yield paged_case("a context that threads share", target, decodes=(600,))
     else:
@@ -72,8 +76,12 @@ def paged_case(
     chunks: Sequence[tuple[int, int]] = (),
     padding: int = 0,
     large: bool = False,
+    prefix: int = 0,
 ) -> KernelCase:
-    """Decodes of given lengths, and chunks of (past, new) tokens. A graph's batch has `padding` decodes and tokens."""
+    """Decodes of given lengths, and chunks of (past, new) tokens. A graph's batch has `padding` decodes and tokens.
+
+    With a `prefix`, all longer decodes share it, and decodes of consecutive lengths are one sequence's draft.
+    """
     shapes, page_size = target.shapes, target.shapes.page_size
     random = RandomInputs(target.dtype, target.device if large else "cpu")
     lengths = [*decodes, *[0] * padding, *(past + new for past, new in chunks)]
@@ -91,6 +99,8 @@ def paged_case(
         if pages == sum(needed) and lengths[seq] % page_size:
             caches[:, :, int(own[-1]), lengths[seq] % page_size :] = torch.nan
 
+    sharing = _share(table, decodes, prefix, page_size) if prefix else None
+
     qkv = random.normal(tokens + padding, shapes.heads + 2 * shapes.kv_heads, shapes.head_dim, scale=QUERY_SCALE)
     qkv[tokens:] = torch.nan
     out = random.normal(tokens + padding, shapes.heads * shapes.head_dim)
@@ -101,9 +111,24 @@ def paged_case(
         num_decodes=len(decodes) + padding,
         max_query_len=max((new for _, new in chunks), default=0),
         chunks=None if padding else tuple((new, past + new) for past, new in chunks),
+        sharing=sharing,
     )
     stored = Int8Pages.of(caches) if shapes.int8_kv_cache else caches  # NaN stays in the scales
     return KernelCase(name, partial(_call_paged, shapes.heads, tokens, large), (out, qkv, stored, batch))
+
+
+def _share(table: Tensor, lengths: Sequence[int], prefix: int, page_size: int) -> Tensor:
+    """Rewrites the page table so that the decodes share pages, and returns their sharing table."""
+    ends = np.flatnonzero(np.diff(lengths, append=-1) != 1) + 1
+    sizes, members = (
+        np.diff(ends, prepend=0),
+        [run for run, end in enumerate(ends.tolist()) if lengths[end - 1] > prefix],
+    )
+    for run, (end, size) in enumerate(zip(ends.tolist(), sizes.tolist(), strict=True)):
+        if run in members:
+            table[end - 1, : prefix // page_size] = table[int(ends[members[0]]) - 1, : prefix // page_size]
+        table[end - size : end - 1] = table[end - 1]
+    return torch.from_numpy(sharing_table(sizes, [Group(prefix, members)])).to(table.device)
 
 
 def vision_case(

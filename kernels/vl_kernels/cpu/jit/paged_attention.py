@@ -1,8 +1,9 @@
 """Causal attention over the paged cache, for decodes and prefill chunks. Memory bounds it for a few queries.
 
-A run is some consecutive tokens of one sequence. All its queries for one KV head share each read of the context, which
-is taken in spans of SPAN keys. A span's softmax starts afresh, and the spans are merged in order. So a token's result
-does not depend on its run, or on whether the spans were shared out among threads.
+A run is some consecutive tokens of one sequence, and a job has several runs if they share a prefix. All its queries for
+one KV head share each read of their common keys, which are taken in spans of SPAN. A span's softmax starts afresh, and
+the spans are merged in order. So a token's result does not depend on its job, or on whether the spans were shared out
+among threads.
 
 A softmax's state is `width` weighted sums, then the highest score and the total of the weights.
 """
@@ -41,7 +42,9 @@ from vl_kernels.cpu.jit.vectors import (
 
 BLOCKS = SPAN // LANES  # of keys that lie together in a page
 FETCH_AHEAD = 2  # blocks
-JOB_FIELDS = 7  # a run's first token, its tokens, its sequence, its first token's length; spans from, to; states
+JOB_FIELDS = 7  # its first run, its runs, its tokens, the spans that they share; spans from, to; its first state
+RUN_FIELDS = 4  # its first token, its tokens, its sequence, its first token's length
+MERGE_FIELDS = 6  # a run's; its first state, and the states from one span to the next
 
 
 @inline
@@ -165,6 +168,7 @@ def attention(stored_as: str) -> Any:
         task: int,
         jobs: Longs,
         job_count: int,
+        all_runs: Longs,
         table: Ints,
         table_stride: int,
         partial_states: Floats,
@@ -181,13 +185,12 @@ def attention(stored_as: str) -> Any:
         v_cache: Bytes,
         v_scales: Floats,
     ) -> None:
-        """One KV head of a job: some spans of a run. A job with a place in `partial_states` leaves the merging."""
+        """One KV head of a job: some spans of its runs. A job with a place in `partial_states` leaves the merging."""
         kv_head, job = task // job_count, jobs + task % job_count * JOB_FIELDS
-        first_token, tokens, sequence, first_length = job[0], job[1], job[2], job[3]
+        runs, run_count, tokens, shared_spans = all_runs + job[0] * RUN_FIELDS, job[1], job[2], job[3]
         first_span, end_span, place = job[4], job[5], job[6]
         group, width, row_bytes = heads // kv_heads, divide_up(head_dim, PANEL) * PANEL, head_dim * itemsize
-        rows, state_size, longest = tokens * group, width + LANES, first_length + tokens - 1
-        own_pages = table + sequence * table_stride, kv_head * pages, page_size
+        rows, state_size = tokens * group, width + LANES
         in_place = itemsize == 4 and head_dim == width  # or else each block is first copied, as padded floats
 
         queries, states, latest = scratch(rows * width), scratch(rows * state_size), scratch(TILE_ROWS * state_size)
@@ -196,72 +199,92 @@ def attention(stored_as: str) -> Any:
         slots = pointer_to(int64, scratch(2 * 6 * BLOCKS))
         values, stream = slots + BLOCKS, slots + 2 * BLOCKS  # `values` has the address of each block's
 
-        scale = float32(LOG2_E / math.sqrt(head_dim))
-        for row in range(rows):
-            source = q + ((first_token + row // group) * q_stride + (kv_head * group + row % group) * head_dim)
-            for at in range(0, head_dim, LANES):
-                store(queries + (row * width + at), load_first(source + at, head_dim - at, LANES) * scale)
+        # For each row: its context's length, and its head, counted through the step's tokens and through the job's.
+        lengths = pointer_to(int64, scratch(2 * 3 * rows))
+        in_step, in_job = lengths + rows, lengths + 2 * rows
 
-        for span in range(first_span, end_span):
-            start, ahead = span * SPAN, SPAN if span + 1 < end_span else 0
-            count = min(SPAN, longest - start)
-            blocks = divide_up(count, LANES)
-            _locate(slots, stream, (start, blocks, ahead, longest), own_pages, (k_cache, v_cache, row_bytes))
-            # The slots past `count` may hold anything. Their scores are masked, and their values are not used.
-            for block in range(blocks):
-                own_keys, values[block] = pointer_to(float32, stream[block]), stream[blocks + block]
-                if not in_place:
-                    own_keys, own_values = copied_keys, copied_values + block * LANES * width
-                    copy(own_keys, width, k_cache, k_scales, slots[block], LANES, head_dim)
-                    copy(own_values, width, v_cache, v_scales, slots[block], LANES, head_dim)
-                    values[block] = address_of(own_values)
-                _transpose_block(keys, block, own_keys, head_dim, width, (stream[block + FETCH_AHEAD], itemsize))
-            _clear_last_panel(keys, blocks, head_dim, width)
+        scale, row = float32(LOG2_E / math.sqrt(head_dim)), 0
+        for index in range(run_count):
+            run = runs + index * RUN_FIELDS
+            for token in range(run[0], run[0] + run[1]):
+                for head in range(kv_head * group, (kv_head + 1) * group):
+                    lengths[row] = run[3] + token - run[0]
+                    in_step[row], in_job[row] = token * heads + head, row // group * heads + head
+                    source = q + (token * q_stride + head * head_dim)
+                    for at in range(0, head_dim, LANES):
+                        store(queries + (row * width + at), load_first(source + at, head_dim - at, LANES) * scale)
+                    row += 1
 
-            top = max(start + 1 - first_length, 0) * group  # the first row that sees this span
-            tiles = divide_up(rows - top, TILE_ROWS)
-            # Several tiles share fetching the next span. One is too quick: the processor would drop most of that.
-            key_step = value_step = divide_up(LANES * itemsize, tiles) if ahead and tiles > 1 else 0
-            next_values = stream + 3 * blocks
-            if not key_step:
-                next_values, value_step = stream + (blocks + FETCH_AHEAD), LANES * itemsize
-            for tile in range(tiles):
-                height = divide_up(rows - top, tiles - tile)
-                seen = min(count, first_length + (top + height - 1) // group - start)
-                for at in range(0, seen, PANEL):
-                    operands = scores + at, queries + top * width, width, keys + at * width, head_dim
-                    next_keys = stream + (2 * blocks + at // LANES)
-                    _score(height, (operands, (next_keys, tile * head_dim * key_step, key_step)))
-                for row in range(height):
-                    own = min(seen, first_length + (top + row) // group - start)
-                    _softmax(scores + row * SPAN, own, seen, latest + (row * state_size + width))
-                for at in range(0, head_dim, PANEL):
-                    weighted = latest + at, state_size, scores, seen, values, at, width
-                    _weigh_values(
-                        height,
-                        (weighted, (next_values, at * itemsize + tile * VECTORS * key_step, value_step, row_bytes)),
-                    )
-                for row in range(top, top + height):
-                    state = states + row * state_size
-                    if place >= 0:
-                        token = place + span * tokens + row // group
-                        state = partial_states + (token * heads + kv_head * group + row % group) * state_size
-                    _merge(state, latest + (row - top) * state_size, width, place >= 0 or span == 0)
-                top += height
+        # Part -1 is the prefix, for all the rows. Each other part is the rest of one run's context.
+        end_row = 0
+        for part in range(-1, run_count):
+            run = runs + max(part, 0) * RUN_FIELDS
+            if part < 0:
+                first_row, end_row, longest = 0, rows, shared_spans * SPAN
+                span_from, span_to = first_span, min(end_span, shared_spans)
+            else:
+                first_row = end_row if part else 0
+                end_row, longest = first_row + run[1] * group, run[3] + run[1] - 1
+                span_from, span_to = max(first_span, shared_spans), min(end_span, divide_up(longest, SPAN))
+            own_pages = table + run[2] * table_stride, kv_head * pages, page_size
+            for span in range(span_from, span_to):
+                start, ahead = span * SPAN, SPAN if span + 1 < span_to else 0
+                count = min(SPAN, longest - start)
+                blocks = divide_up(count, LANES)
+                _locate(slots, stream, (start, blocks, ahead, longest), own_pages, (k_cache, v_cache, row_bytes))
+                # The slots past `count` may hold anything. Their scores are masked, and their values are not used.
+                for block in range(blocks):
+                    own_keys, values[block] = pointer_to(float32, stream[block]), stream[blocks + block]
+                    if not in_place:
+                        own_keys, own_values = copied_keys, copied_values + block * LANES * width
+                        copy(own_keys, width, k_cache, k_scales, slots[block], LANES, head_dim)
+                        copy(own_values, width, v_cache, v_scales, slots[block], LANES, head_dim)
+                        values[block] = address_of(own_values)
+                    _transpose_block(keys, block, own_keys, head_dim, width, (stream[block + FETCH_AHEAD], itemsize))
+                _clear_last_panel(keys, blocks, head_dim, width)
+
+                top = first_row + max(start + 1 - lengths[first_row], 0) * group  # the first row that sees this span
+                tiles = divide_up(end_row - top, TILE_ROWS)
+                # Several tiles share fetching the next span. One is too quick: the processor would drop most of that.
+                key_step = value_step = divide_up(LANES * itemsize, tiles) if ahead and tiles > 1 else 0
+                next_values = stream + 3 * blocks
+                if not key_step:
+                    next_values, value_step = stream + (blocks + FETCH_AHEAD), LANES * itemsize
+                for tile in range(tiles):
+                    height = divide_up(end_row - top, tiles - tile)
+                    seen = min(count, lengths[top + height - 1] - start)
+                    for at in range(0, seen, PANEL):
+                        operands = scores + at, queries + top * width, width, keys + at * width, head_dim
+                        next_keys = stream + (2 * blocks + at // LANES)
+                        _score(height, (operands, (next_keys, tile * head_dim * key_step, key_step)))
+                    for row in range(height):
+                        own = min(seen, lengths[top + row] - start)
+                        _softmax(scores + row * SPAN, own, seen, latest + (row * state_size + width))
+                    for at in range(0, head_dim, PANEL):
+                        weighted = latest + at, state_size, scores, seen, values, at, width
+                        _weigh_values(
+                            height,
+                            (weighted, (next_values, at * itemsize + tile * VECTORS * key_step, value_step, row_bytes)),
+                        )
+                    for row in range(top, top + height):
+                        state = states + row * state_size
+                        if place >= 0:
+                            state = partial_states + ((place + span * tokens) * heads + in_job[row]) * state_size
+                        _merge(state, latest + (row - top) * state_size, width, place >= 0 or span == 0)
+                    top += height
 
         for row in range(rows if place < 0 else 0):
-            head = (first_token + row // group) * heads + kv_head * group + row % group
-            _finish(out + head * head_dim, states + row * state_size, width, head_dim)
+            _finish(out + in_step[row] * head_dim, states + row * state_size, width, head_dim)
 
     return kernel
 
 
-def merge_spans(task: int, runs: Longs, partial_states: Floats, heads: int, head_dim: int, out: Floats) -> None:
-    """One run, whose states are [spans, tokens, heads]."""
-    run, width = runs + task * JOB_FIELDS, divide_up(head_dim, PANEL) * PANEL
+def merge_spans(task: int, merges: Longs, partial_states: Floats, heads: int, head_dim: int, out: Floats) -> None:
+    """One run. Its job's states are [spans, tokens, heads]."""
+    run, width = merges + task * MERGE_FIELDS, divide_up(head_dim, PANEL) * PANEL
     first_token, rows, first_length, state_size = run[0], run[1] * heads, run[3], width + LANES
     for row in range(rows):
-        state = partial_states + (run[6] * heads + row) * state_size
+        state = partial_states + (run[4] * heads + row) * state_size
         for span in range(1, divide_up(first_length + row // heads, SPAN)):
-            _merge(state, state + span * rows * state_size, width, False)
+            _merge(state, state + span * run[5] * heads * state_size, width, False)
         _finish(out + (first_token * heads + row) * head_dim, state, width, head_dim)

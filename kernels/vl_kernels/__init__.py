@@ -11,6 +11,7 @@ from vl_kernels.shapes import ModelShapes, WeightFormat, prefill_workspace_bytes
 
 if TYPE_CHECKING:
     from vl_kernels.batch import Int8Pages, PagedBatch, QKNorm, Segments, kv_cache_shape
+    from vl_kernels.delta import StateBatch
     from vl_kernels.linear import Linear
     from vl_kernels.lora import LoraRows, LoraStack
     from vl_kernels.quantized import QuantizedMatrix
@@ -36,6 +37,7 @@ __all__ = [
     "QuantizedMatrix",
     "Segments",
     "SelfTestReport",
+    "StateBatch",
     "WeightFormat",
     "kv_cache_shape",
     "prefill_workspace_bytes",
@@ -56,6 +58,7 @@ _MODULES = {
     "QKNorm": "batch",
     "QuantizedMatrix": "quantized",
     "Segments": "batch",
+    "StateBatch": "delta",
     "kv_cache_shape": "batch",
     "select_kernels": "selection.runner",
     "self_test": "selection.runner",

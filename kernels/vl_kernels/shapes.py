@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from vl_kernels.delta_shapes import DeltaShapes
+
 # The limits of the vendor kernels, which bound their workspace. What is beyond them goes to Triton.
 FLASH_MAX_CONTEXT = 65536  # the tokens whose keys and values one step copies out of the cache
 CUDNN_PREFILL_SIZES = range(4096, 8192 + 1, 1024)  # tokens
@@ -79,7 +81,9 @@ class ModelShapes:
     int8_kv_cache: bool = False
     adapters: bool = False
     qk_norm: bool = False
+    float32_gains: bool = False  # of the decoder's norms
     experts: ExpertShapes | None = None
+    delta: DeltaShapes | None = None
 
 
 def quantized_workspace_bytes(outputs: int, inputs: int, tokens: int, itemsize: int) -> int:

@@ -18,7 +18,7 @@ from vl_engine.layers.quantization.method import LinearMethod
 from vl_engine.layers.quantization.quantized import QuantizedLinearMethod
 from vl_engine.layers.quantization.schemes import UNUSED_SUFFIXES
 from vl_engine.layers.tensors import StoredTensor, WeightSource
-from vl_engine.models.config import ModelConfig, PixelConfig
+from vl_engine.models.config import MTP_PREFIX, ModelConfig, PixelConfig
 from vl_engine.models.registry import family_of
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_kernels import Kernels, ModelShapes
@@ -37,6 +37,8 @@ class VisionLanguageModel(Module):
         self, config: ModelConfig, tp: TensorParallelRank, stored: Mapping[str, StoredTensor] | None = None
     ) -> None:
         """`stored` tells how the checkpoint lays out its matrices, and which of them are quantised."""
+        if stored is not None and not any(name.startswith(MTP_PREFIX) for name in stored):
+            config = dataclasses.replace(config, mtp=False)  # transformers drops the head on saving, and not its keys
         self.config, self.tp, family = config, tp, family_of(config)
         method = QuantizedLinearMethod(config.quantization, stored) if config.quantization else LinearMethod(stored)
         # The vision encoder is bound by arithmetic, so it would gain no speed from packed weights.
@@ -47,7 +49,7 @@ class VisionLanguageModel(Module):
 @lru_cache(maxsize=4)
 def plain_model(config: ModelConfig) -> VisionLanguageModel:
     """The layers of the unquantised model on one rank, whose tensors have the shapes of transformers'."""
-    return VisionLanguageModel(dataclasses.replace(config, quantization=None), TensorParallelRank())
+    return VisionLanguageModel(dataclasses.replace(config, quantization=None, mtp=False), TensorParallelRank())
 
 
 def kernel_shapes(model: VisionLanguageModel) -> ModelShapes:
@@ -83,7 +85,7 @@ def vision_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     """Those that are to be loaded, by the layers' names for them."""
-    stored = read_headers(checkpoint.weight_files(), checkpoint.family.tensor_name)
+    stored = read_headers(checkpoint.weight_files(), family_of(checkpoint.config).tensor_name)
     quantization = checkpoint.config.quantization
     unused = UNUSED_SUFFIXES if quantization and not quantization.at_load else ()
     return {name: each for name, each in stored.items() if not name.endswith(unused)}

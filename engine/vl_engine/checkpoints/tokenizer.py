@@ -118,7 +118,8 @@ def _load(checkpoint: Checkpoint) -> tokenizers.Tokenizer:
         else:
             bpe = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
             bpe.normalizer = normalizers.NFC()
-            words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORDS), behavior="isolated")
+        if pattern := checkpoint.family.word_pattern or (not whole.is_file() and _QWEN_WORDS):
+            words = pre_tokenizers.Split(tokenizers.Regex(pattern), behavior="isolated")
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             bpe.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     except Exception as error:  # the library raises nothing narrower

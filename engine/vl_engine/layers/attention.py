@@ -49,7 +49,7 @@ class PagedAttention(Module):
     def fit_key_ranges(self, keys: Tensor, rope: CosSin) -> None:
         """From the projected keys of the `probes`, [tokens, kv_heads, head_dim]."""
         if self._norm:
-            keys = F.rms_norm(keys, keys.shape[-1:], self._norm.gains[1], self._norm.eps)
+            keys = F.rms_norm(keys.float(), keys.shape[-1:], self._norm.gains[1].float(), self._norm.eps)
         self.key_ranges = key_ranges(keys, rope)
 
     def __call__(self, qkv: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from vl_engine.layers.kv_cache import KVCache
-from vl_kernels import LoraRows, PagedBatch, Segments
+from vl_engine.layers.state_cache import StateCache
+from vl_kernels import LoraRows, PagedBatch, Segments, StateBatch
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class ForwardBatch:
     # If any token has a LoRA adapter: those of all the tokens, and of the ones that the last layer computes.
     adapters: LoraRows | None = None
     logits_adapters: LoraRows | None = None
+    # If the model has recurrent layers.
+    state_cache: StateCache | None = None
+    states: StateBatch | None = None
 
     def select_logits_rows(self, x: Tensor) -> Tensor:
         return x if self.logits_indices is None else x.index_select(0, self.logits_indices)

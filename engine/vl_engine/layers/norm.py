@@ -9,15 +9,21 @@ from vl_engine.layers.tensors import TensorSpec, TensorSpecs
 from vl_kernels import QKNorm
 
 
+def _gain_spec(width: int, plus_one: bool) -> TensorSpec:
+    """With `plus_one` the gain is 1 + the stored weight, a sum that 16 bits would round."""
+    return TensorSpec((width,), dtype=torch.float32, dummy_value=0.0) if plus_one else TensorSpec((width,))
+
+
 class RMSNorm(Module):
-    def __init__(self, name: str, width: int, eps: float) -> None:
-        self._name, self._width, self._eps = name, width, eps
+    def __init__(self, name: str, width: int, eps: float, plus_one: bool = False) -> None:
+        self._name, self._width, self._eps, self._plus_one = name, width, eps, plus_one
 
     def tensors(self) -> TensorSpecs:
-        return {f"{self._name}.weight": TensorSpec((self._width,))}
+        return {f"{self._name}.weight": _gain_spec(self._width, self._plus_one)}
 
     def load(self, context: LoadContext) -> None:
-        self._kernels, self._weight = context.kernels, context.read(f"{self._name}.weight")
+        weight = context.read(f"{self._name}.weight")
+        self._kernels, self._weight = context.kernels, weight + 1 if self._plus_one else weight
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         if residual is None:
@@ -45,11 +51,16 @@ class HeadNorms(Module):
 
     weights: QKNorm
 
-    def __init__(self, name: str, head_dim: int, eps: float) -> None:
-        self._specs, self._eps = {f"{name}.{kind}_norm.weight": TensorSpec((head_dim,)) for kind in "qk"}, eps
+    def __init__(
+        self, name: str, head_dim: int, eps: float, plus_one: bool = False, order: tuple[range, ...] = ()
+    ) -> None:
+        """`order` is that of a head's dimensions, if the projections change it."""
+        self._specs = {f"{name}.{kind}_norm.weight": _gain_spec(head_dim, plus_one) for kind in "qk"}
+        self._eps, self._plus_one, self._order = eps, plus_one, TensorSpec((2, head_dim), 1, order)
 
     def tensors(self) -> TensorSpecs:
         return self._specs
 
     def load(self, context: LoadContext) -> None:
-        self.weights = QKNorm(torch.stack([context.read(name) for name in self._specs]), self._eps)
+        weights = self._order.shard(torch.stack([context.read(name) for name in self._specs]))
+        self.weights = QKNorm(weights + 1 if self._plus_one else weights, self._eps)

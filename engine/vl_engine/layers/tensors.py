@@ -3,6 +3,7 @@
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Protocol
 
@@ -34,7 +35,7 @@ class TensorSpec:
 
     def shard(self, whole: Tensor) -> Tensor:
         """The rank's part. Of a memory-mapped tensor, the rest is never read."""
-        if self.local_shape == self.shape:
+        if self.local_shape == self.shape and not is_reordered(self.shards):
             return whole
         return torch.cat([whole.narrow(self.dim, shard.start, len(shard)) for shard in self.shards], self.dim)
 
@@ -67,6 +68,10 @@ class WeightSource(Protocol):
     def keeping_files_open(self) -> AbstractContextManager[object]:
         """For a run of many small reads."""
         return nullcontext()
+
+
+def is_reordered(shards: tuple[range, ...]) -> bool:
+    return any(later.start < earlier.start for earlier, later in pairwise(shards))
 
 
 def pad_to_multiple(tensor: Tensor, dim: int, multiple: int) -> Tensor:

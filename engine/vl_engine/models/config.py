@@ -16,6 +16,7 @@ ResizeRule = Callable[[tuple[int, int], int, int], Resize]
 # (size, frames, min_pixels, max_pixels) -> the size of a video's frames, with the bounds over all of them.
 ClipResizeRule = Callable[[tuple[int, int], int, int, int], tuple[int, int]]
 
+MTP_PREFIX = "mtp."  # of the tensors of a multi-token prediction head
 _UNIT_FRAME_PATCHES = 4096  # about a megapixel
 
 
@@ -109,6 +110,9 @@ class ModelConfig:
     experts: ExpertsConfig | None = None  # they take the place of the MLP
     qkv_bias: bool = True
     qk_norm: bool = False  # an RMSNorm over each head's query and key, before they are rotated
+    norms_add_one: bool = False  # the decoder's norms multiply by 1 + their weight
+    recurrent_layers: frozenset[int] = frozenset()  # they keep a state for each sequence, and no KV
+    mtp: bool = False  # whether a multi-token prediction head is loaded
     vocab_size: int
     max_positions: int
     norm_eps: float
@@ -127,6 +131,10 @@ class ModelConfig:
     def mrope_axes(self) -> list[int]:
         """For each rotary frequency, whether time (0), the row (1) or the column (2) drives it."""
         return [axis for axis, count in enumerate(self.mrope_section) for _ in range(count)]
+
+    def splits_over(self, ranks: int) -> bool:
+        """Whether each rank gets whole heads, and each query head its KV head."""
+        return self.heads % ranks == 0 and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,7 +176,8 @@ def as_served(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
         experts = dataclasses.replace(config.experts, expert_parallel=settings.enable_expert_parallel)
         config = dataclasses.replace(config, experts=experts)
     int8, adapters = settings.kv_cache_dtype == "int8", settings.serves_adapters
-    return dataclasses.replace(config, quantization=quantization, int8_kv_cache=int8, adapters=adapters)
+    mtp = config.mtp and settings.enable_speculation
+    return dataclasses.replace(config, quantization=quantization, int8_kv_cache=int8, adapters=adapters, mtp=mtp)
 
 
 def require(what: str, value: object, *supported: object) -> None:

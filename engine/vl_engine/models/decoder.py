@@ -9,6 +9,7 @@ from vl_engine.layers.experts.layer import SparseMLP
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.layers.kv_cache import KVSpec
 from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vl_engine.layers.linear_attention import GatedDeltaNet
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.norm import HeadNorms, RMSNorm
@@ -18,7 +19,7 @@ from vl_engine.models.interfaces import Decoder
 
 
 class SelfAttention(Module):
-    def __init__(self, context: LayerContext, name: str, config: ModelConfig, index: int) -> None:
+    def __init__(self, context: LayerContext, name: str, config: ModelConfig, is_last: bool) -> None:
         head_dim = self._head_dim = config.head_dim
         q_size, q_shard = config.heads * head_dim, context.tp.share(config.heads, head_dim)
         kv = config.kv_heads * head_dim, (context.tp.share(config.kv_heads, head_dim),)
@@ -26,8 +27,9 @@ class SelfAttention(Module):
         self.qkv_proj = ColumnParallelLinear(context, config.width, outputs, bias=config.qkv_bias)
         norms = HeadNorms(name, head_dim, config.norm_eps) if config.qk_norm else None
         cache_spec = KVSpec(len(context.tp.share(config.kv_heads)), head_dim, config.int8_kv_cache)
-        self.attention = PagedAttention(cache_spec, index == config.layers - 1, norms)
+        self.attention = PagedAttention(cache_spec, is_last, norms)
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.width, q_shard, bias=False)
+        self.peak_values = 2 * len(q_shard) + 2 * cache_spec.kv_heads * head_dim  # as an MLP's
 
     def __call__(self, x: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:
         x = self.attention(self.qkv_proj(x, batch.adapters), rope, batch)
@@ -45,11 +47,19 @@ def build_mlp(context: LayerContext, name: str, config: ModelConfig, index: int)
 
 
 class DecoderLayer(Module):
-    def __init__(self, context: LayerContext, index: int, config: ModelConfig) -> None:
-        name, self._is_last = f"model.layers.{index}", index == config.layers - 1
-        self.input_layernorm = RMSNorm(f"{name}.input_layernorm", config.width, config.norm_eps)
-        self.self_attn = SelfAttention(context, f"{name}.self_attn", config, index)
-        self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", config.width, config.norm_eps)
+    def __init__(
+        self,
+        context: LayerContext,
+        name: str,
+        index: int,
+        config: ModelConfig,
+        attention: SelfAttention | GatedDeltaNet,
+        is_last: bool,
+    ) -> None:
+        norm, self._is_last = (config.width, config.norm_eps, config.norms_add_one), is_last
+        self.input_layernorm = RMSNorm(f"{name}.input_layernorm", *norm)
+        self.self_attn = attention
+        self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", *norm)
         self.mlp = build_mlp(context, f"{name}.mlp", config, index)
 
     def __call__(self, x: Tensor, residual: Tensor | None, rope: CosSin, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
@@ -66,22 +76,33 @@ class DenseDecoder(Decoder):
     layers: list[DecoderLayer]
 
     def __init__(self, context: LayerContext, config: ModelConfig) -> None:
+        self._config, self._width = config, config.width
         self.embed_tokens = VocabParallelEmbedding(context, "model.embed_tokens", config.vocab_size, config.width)
         axes, yarn = config.mrope_axes, config.yarn
         scaling = (yarn.multipliers(len(axes)), yarn.attention_factor) if yarn else ()
-        self.rotary_emb = MRotaryEmbedding(config.rope_theta, axes, *scaling)
+        self.rotary_emb = MRotaryEmbedding(config.head_dim, config.rope_theta, axes, *scaling)
         self.lm_head = ParallelLMHead(context, "lm_head", self.embed_tokens, config.tied_embeddings)
-        self.layers = [DecoderLayer(context, index, config) for index in range(config.layers)]
-        self.norm = RMSNorm("model.norm", config.width, config.norm_eps)
-        self._config, self._width = config, config.width
+        self.layers = [self._build_layer(context, index) for index in range(config.layers)]
+        self.norm = RMSNorm("model.norm", config.width, config.norm_eps, config.norms_add_one)
+
+    def _build_layer(self, context: LayerContext, index: int) -> DecoderLayer:
+        name, is_last = f"model.layers.{index}", index == self._config.layers - 1
+        attention = self.build_attention(context, name, index, is_last)
+        return DecoderLayer(context, name, index, self._config, attention, is_last)
+
+    def build_attention(
+        self, context: LayerContext, layer: str, index: int, is_last: bool
+    ) -> SelfAttention | GatedDeltaNet:
+        return SelfAttention(context, f"{layer}.self_attn", self._config, is_last)
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
         if self._config.int8_kv_cache:
             states, positions = context.copier.upload(*probes(self._width, self._config.max_positions))
             states, rope = states.to(context.dtype), self.rotary_emb(positions)
-            for layer in self.layers:
-                layer.self_attn.fit_key_ranges(layer.input_layernorm(states, None)[0], rope)
+            for layer in self.modules():
+                if isinstance(layer, DecoderLayer) and isinstance(layer.self_attn, SelfAttention):
+                    layer.self_attn.fit_key_ranges(layer.input_layernorm(states, None)[0], rope)
 
     def __call__(self, batch: ForwardBatch) -> Tensor:
         x, residual = self.embed_tokens(batch.input_ids), None
@@ -98,5 +119,6 @@ class DenseDecoder(Decoder):
         return x
 
     def peak_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        values = max(layer.mlp.peak_values for layer in self.layers) + 8 * self._width
+        values = max(part.peak_values for layer in self.layers for part in (layer.self_attn, layer.mlp))
+        values += 8 * self._width
         return tokens * values * dtype.itemsize + self.workspace_bytes(tokens, dtype)

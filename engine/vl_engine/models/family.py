@@ -33,6 +33,7 @@ class ModelFamily(ABC):
     title: ClassVar[str]  # as users know the family
     end_of_turn: ClassVar[tuple[str, ...]]  # the tokens that end an answer, whatever the generation config lists
     media_markers: ClassVar[tuple[str, ...]] = ()  # the tokens before and after a placeholder in a raw prompt, if any
+    word_pattern: ClassVar[str | None] = None  # how text is cut into words, whatever tokenizer.json says
     leading_markers: ClassVar[int] = 1  # the tokens that belong to an item and stand before its first placeholder
     tool_format: ClassVar[Literal["hermes"] | None] = None  # None: the models were not trained to call tools
 

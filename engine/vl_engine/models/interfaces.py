@@ -11,8 +11,11 @@ from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from vl_engine.layers.forward_batch import ForwardBatch, VisionBatch
 from vl_engine.layers.kv_cache import KVSpec
 from vl_engine.layers.linear import LinearBase, linear_layers
-from vl_engine.layers.module import Module
+from vl_engine.layers.module import LoadContext, Module
+from vl_engine.layers.state_cache import StateCache
 from vl_engine.models.config import PixelConfig
+from vl_kernels import StateBatch
+from vl_kernels.delta_shapes import DeltaShapes
 
 
 class VisionEncoder(Module, ABC):
@@ -54,10 +57,31 @@ class VisionEncoder(Module, ABC):
         return self.run_blocks(self.embed(clips, pixels), range(len(self.blocks)))
 
 
+class MtpHead(Module, ABC):
+    """A checkpoint's multi-token prediction head. It has KV of its own in the decoder's pages, and no state."""
+
+    @abstractmethod
+    def __call__(self, batch: ForwardBatch, hidden: Tensor) -> Tensor:
+        """Row t has token t + 1 as its input id, and token t's position, KV slot and final hidden state.
+
+        Returns the rows whose logits are wanted. From each, `lm_head` predicts token t + 2, and it is the hidden state
+        for a further draft. Adapters play no part.
+        """
+
+    @abstractmethod
+    def all_reduce_sizes(self, tokens: int, logits: int) -> list[int]:
+        """As the decoder's."""
+
+
 class Decoder(Module, ABC):
     embed_tokens: VocabParallelEmbedding
     layers: Sequence[Module]
     lm_head: ParallelLMHead
+    mtp: MtpHead | None = None
+
+    def load(self, context: LoadContext) -> None:
+        super().load(context)
+        self._kernels = context.kernels
 
     @abstractmethod
     def __call__(self, batch: ForwardBatch) -> Tensor:
@@ -70,6 +94,21 @@ class Decoder(Module, ABC):
     def kv_token_bytes(self, dtype: torch.dtype) -> int:
         return sum(spec.token_bytes(dtype) for spec in self.cache_specs(KVSpec).values())
 
+    @cached_property
+    def state_specs(self) -> dict[Module, DeltaShapes]:
+        """Of the recurrent layers, if there are any."""
+        return self.cache_specs(DeltaShapes)
+
+    def state_slot_bytes(self, dtype: torch.dtype) -> int:
+        return sum(spec.slot_bytes(dtype.itemsize) for spec in self.state_specs.values())
+
+    def journal_row_bytes(self, dtype: torch.dtype) -> int:
+        return sum(spec.journal_row_bytes(dtype.itemsize) for spec in self.state_specs.values())
+
+    def replay(self, cache: StateCache, batch: StateBatch, kept: Tensor) -> None:
+        """After a step with tentative runs: advances each one's slot by as many rows as `kept` says at its first."""
+        self._kernels.delta_replay(cache.all_layers, batch, kept)
+
     def all_reduce_sizes(self, tokens: int, logits: int) -> list[int]:
         """The values in each all-reduce of a step, in order. A rank that runs out of memory must still join them."""
         *earlier, last = self._all_reduce_widths
@@ -81,7 +120,7 @@ class Decoder(Module, ABC):
 
     def lora_layers(self) -> list[LinearBase | ParallelLMHead]:
         """Those in which each token may have an adapter of its own. The head is the last."""
-        return [*linear_layers(self), self.lm_head]
+        return [*(each for layer in self.layers for each in linear_layers(layer)), self.lm_head]
 
 
 def as_clip(pixels: Tensor) -> Tensor:

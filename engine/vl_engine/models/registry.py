@@ -10,9 +10,12 @@ from vl_engine.models.config import ModelConfig
 from vl_engine.models.family import ModelFamily
 from vl_engine.models.idefics3.family import Idefics3
 from vl_engine.models.qwen2_vl.family import Qwen2VL, Qwen25VL
+from vl_engine.models.qwen3_5.family import Qwen35
 from vl_engine.models.qwen3_vl.family import Qwen3VL
 
 FAMILIES: dict[str, type[ModelFamily]] = {
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
     "qwen2_5_vl": Qwen25VL,

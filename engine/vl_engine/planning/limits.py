@@ -102,13 +102,11 @@ def _adapter_limits(settings: EngineSettings) -> dict[str, int]:
 
 
 def valid_sizes(config: ModelConfig, shard_vision: bool = False) -> list[int]:
-    """The tensor-parallel sizes that give each rank whole heads, and each query head its KV head."""
+    """The tensor-parallel sizes that give each rank whole heads."""
     return [
         size
         for size in range(1, _MOST_RANKS + 1)
-        if config.heads % size == 0
-        and (config.kv_heads % size == 0 or size % config.kv_heads == 0)
-        and not (shard_vision and config.vision.heads % size)
+        if config.splits_over(size) and not (shard_vision and config.vision.heads % size)
     ]
 
 
@@ -117,9 +115,10 @@ def check_split(config: ModelConfig, settings: EngineSettings) -> None:
     size, shard_vision = settings.tensor_parallel_size, settings.mm_encoder_tp_mode == "weights"
     if size not in (sizes := valid_sizes(config, shard_vision)):
         vision = f", and the vision encoder's {config.vision.heads}," if shard_vision else ""
+        recurrent = ", with those of its recurrent layers," if config.recurrent_layers else ""
         raise StartupError(
-            f"This model's {config.heads} query heads and {config.kv_heads} KV heads{vision} do not split over "
-            f"{size} ranks. --tensor-parallel-size can be {', '.join(map(str, sizes))}; "
+            f"This model's {config.heads} query heads and {config.kv_heads} KV heads{recurrent}{vision} do not split "
+            f"over {size} ranks. --tensor-parallel-size can be {', '.join(map(str, sizes))}; "
             "use further GPUs through --data-parallel-size."
         )
     if (settings.max_model_len or 0) > config.max_positions:

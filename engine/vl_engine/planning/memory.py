@@ -1,4 +1,4 @@
-"""Divides a rank's memory between weights, working memory and the KV cache. `vl-serve plan` and start-up share it."""
+"""Divides a rank's memory between weights, working memory and the cache. `vl-serve plan` and start-up share it."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -17,7 +17,9 @@ from vl_engine.protocol.prefix import PAGE_SIZE, pages_for
 # The CUDA context, the libraries' code and workspaces, the graphs' executables and the ViT's layout cache.
 GPU_OVERHEAD = GIB
 _NCCL_BUFFERS = GIB // 2
-CPU_KV_BYTES = 4 * GIB
+CPU_KV_BYTES = 4 * GIB  # and as much again for recurrent states
+_SPARE_SLOTS = 2  # beside one for each running sequence, so that a checkpoint can always be read and another saved
+_SLOTS_A_SEQUENCE, _ENOUGH_SLOTS = 4, 32  # where memory allows. Those that no sequence runs in hold checkpoints
 
 
 @dataclass(frozen=True)
@@ -28,28 +30,56 @@ class MemoryPlan:
     working: int  # activations at their peak, the embedding cache and the graphs' buffers
     overhead: int
     kv_token: int  # for each token in the KV cache
-    kv: int  # what is left for the KV cache; negative if the rest does not fit
+    kv: int  # what is left for the KV cache and any recurrent states; negative if the rest does not fit
     context: int  # tokens
+    state_slot: int = 0  # for one sequence's recurrent state, or one checkpoint
+    wanted_slots: int = 0
+
+    @property
+    def state_slots(self) -> int:
+        """States get up to half of the cache, if that leaves the pages of one request of full length."""
+        if not self.state_slot:
+            return 0
+        return max(min(self._states_share, self.kv - self._request_pages_bytes) // self.state_slot, 1 + _SPARE_SLOTS)
+
+    @property
+    def most_seqs(self) -> int:
+        """That may run at once in the state slots. A quarter of those stay free for checkpoints."""
+        return min(self.state_slots - _SPARE_SLOTS, self.state_slots * 3 // 4)
 
     @property
     def pages(self) -> int:
-        return max(self.kv, 0) // self.kv_token // PAGE_SIZE
+        return max(self.kv - self.state_slots * self.state_slot, 0) // self.kv_token // PAGE_SIZE
 
     @property
     def request_bytes(self) -> int:
-        """The KV cache of one request of full length."""
+        """The cache that one request of full length needs."""
+        return self._request_pages_bytes + (1 + _SPARE_SLOTS) * self.state_slot
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether one request of full length fits without taking from the states' share."""
+        return self.fits and self.kv - self._request_pages_bytes >= self._states_share
+
+    @property
+    def _request_pages_bytes(self) -> int:
         return pages_for(self.context) * PAGE_SIZE * self.kv_token
+
+    @property
+    def _states_share(self) -> int:
+        return min(self.kv // 2, self.wanted_slots * self.state_slot)
 
     @property
     def fits(self) -> bool:
         return self.kv >= self.request_bytes
 
     def __str__(self) -> str:
+        states = self.state_slots * self.state_slot
         return (
             f"weights {self.weights / GIB:.2f} GiB, working memory {self.working / GIB:.2f} GiB, "
             f"overhead {self.overhead / GIB:.2f} GiB, "
-            f"KV cache {max(self.kv, 0) / GIB:.2f} GiB ({self.pages * PAGE_SIZE:,} tokens)"
-        )
+            f"KV cache {max(self.kv - states, 0) / GIB:.2f} GiB ({self.pages * PAGE_SIZE:,} tokens)"
+        ) + (f", recurrent states {states / GIB:.2f} GiB ({self.state_slots:,} slots)" if states else "")
 
 
 def rank_of(settings: EngineSettings, rank: int = 0) -> TensorParallelRank:
@@ -68,10 +98,13 @@ def plan_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: Device
     dtype, ranks = getattr(torch, limits.dtype), settings.tensor_parallel_size
     weights, kv_token = model.nbytes(dtype), model.decoder.kv_token_bytes(dtype)
     working = working_bytes(model, limits, graphs=memory.on_gpu and not settings.enforce_eager)
+    slot, slots = model.decoder.state_slot_bytes(dtype), max(_SLOTS_A_SEQUENCE * limits.max_seqs, _ENOUGH_SLOTS)
     if not memory.on_gpu:  # The cache is touched only as it fills, so a generous one costs nothing at first.
         one_request = pages_for(limits.max_model_len) * PAGE_SIZE * kv_token
         overhead, available = 0, memory.free - weights
         kv = min(max(CPU_KV_BYTES // ranks, one_request), one_request * limits.max_seqs)
+        if states := min(CPU_KV_BYTES // ranks, slots * slot):
+            kv = max(kv, states) + states
     else:
         overhead = GPU_OVERHEAD + (_NCCL_BUFFERS if ranks > 1 else 0)
         available = memory.free - weights - working - overhead
@@ -79,4 +112,4 @@ def plan_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: Device
         if settings.cache_max_entry_count:
             kv = int((memory.free - weights) * settings.cache_max_entry_count)
     kv = min(settings.kv_cache_memory_bytes or kv, available)
-    return MemoryPlan(weights, working, overhead, kv_token, kv, limits.max_model_len)
+    return MemoryPlan(weights, working, overhead, kv_token, kv, limits.max_model_len, slot, slots)

@@ -29,6 +29,7 @@ class SplitOption:
     tensor_parallel: int
     replicas: int
     memory: MemoryPlan
+    max_seqs: int
     image: Grid  # 1920x1080, as the model gets it
 
     @property
@@ -90,6 +91,8 @@ class Plan:
             "overhead_bytes": memory.overhead,
             "kv_cache_bytes": max(memory.kv, 0),
             "kv_cache_tokens": option.kv_tokens,
+            "state_slots": memory.state_slots,
+            "max_num_seqs": option.max_seqs,
             "images_1080p": option.images,
             "token_floor_s": decode_seconds(config, card, size) if card.bandwidth else None,
             "first_token_floor_s": first_token_seconds(config, card, size, option.image) if card.bandwidth else None,
@@ -107,6 +110,8 @@ class Plan:
         lines += [*_table(options, self.config, card, shortened), ""]
         if shortened:
             lines.append("Without --max-model-len, start-up takes the longest context that fits.")
+        if self.config.recurrent_layers:
+            lines.append("A state serves one running sequence, up to the batch, or keeps a prefix for reuse.")
         if card.bandwidth:
             lines.append("KV figures are for one replica. Floors are computed from the card's data sheet, leave out")
             lines.append("communication, and are not measurements: real times are longer.\n")
@@ -154,7 +159,7 @@ def _options(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: 
 
     def option(size: int) -> SplitOption:
         split = with_fitting_context(checkpoint, settings.but(tensor_parallel_size=size), memory)
-        return SplitOption(size, gpus // size, plan_memory(checkpoint, split, memory), image)
+        return SplitOption(size, gpus // size, plan_memory(checkpoint, split, memory), split.max_num_seqs, image)
 
     return [option(size) for size in sizes if size <= gpus]
 
@@ -211,9 +216,8 @@ def _precision(config: ModelConfig) -> str:
 
 def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_context: bool) -> list[str]:
     floors = ("Token floor", "1080p first token") if card.bandwidth else ()
-    rows = [
-        ("Ranks", "Replicas", "Weights/rank", *["Context"] * with_context, "KV tokens", "1080p images", *floors, "")
-    ]
+    context, states = ("Context",) if with_context else (), ("States", "Batch") if config.recurrent_layers else ()
+    rows = [("Ranks", "Replicas", "Weights/rank", *context, "KV tokens", "1080p images", *states, *floors, "")]
     for option in options:
         size = option.tensor_parallel
         verdict = "" if option.memory.fits else "context does not fit" if option.kv_tokens else "does not fit"
@@ -222,6 +226,8 @@ def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_cont
                 f"{decode_seconds(config, card, size) * 1000:.1f} ms",
                 f"{first_token_seconds(config, card, size, option.image) * 1000:.0f} ms",
             )
+        if states:
+            states = (f"{option.memory.state_slots:,}", f"{option.max_seqs:,}") if option.memory.fits else ("-", "-")
         rows.append(
             (
                 str(size),
@@ -230,6 +236,7 @@ def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_cont
                 *[f"{option.memory.context:,}" if option.memory.fits else "-"] * with_context,
                 f"{option.kv_tokens:,}",
                 f"{option.images:,}",
+                *states,
                 *floors,
                 verdict,
             )

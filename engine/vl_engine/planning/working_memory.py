@@ -24,6 +24,7 @@ def working_bytes(model: VisionLanguageModel, limits: EngineLimits, graphs: bool
     resting = model.vision.resting_bytes(limits.encoder_patches, dtype)
     peak = max(encoder_peak_bytes(model, limits), resting + max(prefill, sampling, scoring_bytes(model, limits)))
     lasting = sampler_state + limits.embedding_bytes + collective_buffer_bytes(model, limits)
+    lasting += limits.max_logits * model.decoder.journal_row_bytes(dtype)
     return peak + lasting + adapter_bytes(model, limits) + graphs * _graph_bytes(model, limits)
 
 

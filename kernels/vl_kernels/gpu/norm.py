@@ -42,4 +42,4 @@ def _rms_norm(out, x, residual, weight, eps, tokens, WIDTH: tl.constexpr, ROWS: 
         tl.store(residual + offsets, values, inside)
     wide = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)
-    tl.store(out + offsets, (wide * scale[:, None]).to(values.dtype).to(tl.float32) * gain, inside)
+    tl.store(out + offsets, (wide * scale[:, None]).to(weight.dtype.element_ty).to(tl.float32) * gain, inside)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    # transformers rounds before it applies the weight.
-    return F.rms_norm(x, weight.shape, eps=eps).mul_(weight)
+    # transformers rounds to the weight's type before it applies the weight.
+    return F.rms_norm(x.to(weight.dtype), weight.shape, eps=eps).mul_(weight).to(x.dtype)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

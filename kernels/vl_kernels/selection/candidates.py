@@ -85,7 +85,8 @@ def triton(path: str, tiles: str | None = None) -> CandidateSource:
             return [KernelCandidate("triton", path, True)]
         from vl_kernels.gpu.tiles import tiles_for
 
-        short_list = getattr(tiles_for(target.device, target.dtype, target.shapes.int8_kv_cache), tiles)
+        shapes = target.shapes
+        short_list = getattr(tiles_for(target.device, target.dtype, shapes.int8_kv_cache, shapes.head_dim), tiles)
         return [KernelCandidate(f"triton-{tile}", path, True, {"tile": tile}) for tile in short_list]
 
     return candidates
@@ -132,6 +133,17 @@ def on_data_centre_gpus(name: str, path: str) -> CandidateSource:
         usable = target.dtype == torch.bfloat16 and torch.cuda.get_device_capability(target.device)[0] in (9, 10)
         reason = None if usable else "it needs bfloat16 and compute capability 9 or 10"
         return [KernelCandidate(name, f"vl_kernels.{path}", True, unavailable=reason)]
+
+    return candidates
+
+
+def flash_linear_attention(path: str) -> CandidateSource:
+    def candidates(target: KernelTarget) -> list[KernelCandidate]:
+        if target.platform != "cuda":
+            return []
+        reason = "its products round float32 to 10 bits" if target.dtype == torch.float32 else None
+        reason = reason if find_spec("fla") else "fla-core is not installed"
+        return [KernelCandidate("fla", f"vl_kernels.{path}", True, unavailable=reason, takes_fallback=True)]
 
     return candidates
 

@@ -21,7 +21,7 @@ def rms_norm(target: KernelTarget) -> Iterator[KernelCase]:
     for width in _norm_widths(target):
         x = random.normal(_rows(width), width)
         x[1] *= 1000  # its squares overflow float16
-        yield KernelCase(f"width {width}", call, (x, random.normal(width)))
+        yield KernelCase(f"width {width}", call, (x, _gains(target, random, width)))
 
 
 def add_rms_norm(target: KernelTarget) -> Iterator[KernelCase]:
@@ -31,7 +31,8 @@ def add_rms_norm(target: KernelTarget) -> Iterator[KernelCase]:
 
     random = RandomInputs(target.dtype)
     for width in _norm_widths(target):
-        yield KernelCase(f"width {width}", call, (*random.normal(2, _rows(width), width), random.normal(width)))
+        inputs = *random.normal(2, _rows(width), width), _gains(target, random, width)
+        yield KernelCase(f"width {width}", call, inputs)
 
 
 def swiglu(target: KernelTarget) -> Iterator[KernelCase]:
@@ -63,7 +64,7 @@ def rope_and_cache(target: KernelTarget) -> Iterator[KernelCase]:
 
 
 def qk_norm(target: KernelTarget, random: RandomInputs) -> QKNorm | None:
-    return QKNorm(random.normal(2, target.shapes.head_dim), LARGE_EPS) if target.shapes.qk_norm else None
+    return QKNorm(_gains(target, random, 2, target.shapes.head_dim), LARGE_EPS) if target.shapes.qk_norm else None
 
 
 def vision_rope(target: KernelTarget) -> Iterator[KernelCase]:
@@ -89,6 +90,11 @@ def linear(target: KernelTarget) -> Iterator[KernelCase]:
     yield KernelCase("a bfloat16 weight with a bias", call, (weight.bfloat16().to(target.dtype), bias, x))
     yield KernelCase("a float16 weight", call, (weight.half().to(target.dtype), bias, x[:20]))
     yield KernelCase("no bias", call, (weight, None, x))
+
+
+def _gains(target: KernelTarget, random: RandomInputs, *shape: int) -> Tensor:
+    gains = random.normal(*shape)
+    return gains.float() if target.shapes.float32_gains else gains
 
 
 def _norm_widths(target: KernelTarget) -> list[int]:

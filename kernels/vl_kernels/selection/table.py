@@ -12,15 +12,25 @@ from torch import Tensor
 from vl_kernels import attention
 from vl_kernels.attention import PagedKernel, VisionKernel
 from vl_kernels.batch import Int8Pages, PagedBatch, Pages, QKNorm, Segments
+from vl_kernels.delta import DeltaKernel, DeltaState, DeltaWeights, Replay, StateBatch
 from vl_kernels.experts import PrepareExperts, Route
 from vl_kernels.linear import Linear
 from vl_kernels.lora import AddLora
 from vl_kernels.quantized import PrepareQuantized
 from vl_kernels.sampling_interface import SamplingKernels
-from vl_kernels.selection import attention_cases, expert_cases, layer_cases, lora_cases, quantized_cases, sampling_cases
+from vl_kernels.selection import (
+    attention_cases,
+    delta_cases,
+    expert_cases,
+    layer_cases,
+    lora_cases,
+    quantized_cases,
+    sampling_cases,
+)
 from vl_kernels.selection.candidates import (
     CandidateSource,
     KernelTarget,
+    flash_linear_attention,
     in_bfloat16_from,
     numba,
     on_data_centre_gpus,
@@ -45,10 +55,14 @@ def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> Operati
     return Operation(judge, partial(quantized_cases.product, kind), candidates + on_cpu, needed=needed)
 
 
+def _has_states(target: KernelTarget) -> bool:
+    return target.shapes.delta is not None
+
+
 class Kernels:
     """T is tokens, P patches, H query heads, KV key heads and D the head dimension. Inputs are contiguous."""
 
-    # (x [T, W], weight, eps) -> y
+    # (x [T, W], weight, eps) -> y. The weight has x's type, or is float32.
     rms_norm = Operation[Callable[[Tensor, Tensor, float], Tensor]](
         reference("reference.norm:rms_norm"),
         layer_cases.rms_norm,
@@ -180,6 +194,38 @@ class Kernels:
         timing_cases=attention_cases.full_timing,
         backends=("triton", "flash", "cudnn", "reference"),
     )
+    delta_decode = Operation[DeltaKernel](
+        reference("reference.delta:decode", capturable=False),
+        delta_cases.decode,
+        (triton("gpu.delta:decode"), numba("cpu.delta:decode")),
+        graphs=DECODER_GRAPHS,
+        needed=_has_states,
+    )
+    delta_prefill = Operation[DeltaKernel](
+        reference("reference.delta:prefill", capturable=False),
+        delta_cases.prefill,
+        (triton("gpu.delta:prefill"), flash_linear_attention("vendor.fla:prefill"), numba("cpu.delta:prefill")),
+        graphs=frozenset({"mixed"}),
+        timing_cases=delta_cases.prefill_timing,
+        needed=_has_states,
+    )
+    # Gives each tentative run's target the state after as many of its rows as `kept` says at its first, if only 0.
+    delta_replay = Operation[Replay](
+        reference("reference.delta:replay", capturable=False),
+        delta_cases.replay,
+        (triton("gpu.delta:replay"), numba("cpu.delta:replay")),
+        graphs=frozenset(),
+        needed=_has_states,
+    )
+    # (x [T, heads x V], mixed [T, anything and then z], gain: float32 [V], eps) -> each head's RMSNorm, times SiLU(z)
+    # x is overwritten.
+    gated_norm = Operation[Callable[[Tensor, Tensor, Tensor, float], Tensor]](
+        reference("reference.delta:gated_norm"),
+        delta_cases.gated_norm,
+        (triton("gpu.delta:gated_norm"), numba("cpu.delta:gated_norm")),
+        graphs=DECODER_GRAPHS,
+        needed=_has_states,
+    )
     # Its three stages pass data of their own, so they are chosen together.
     sampling = Operation[SamplingKernels](
         reference("sampling:REFERENCE_SAMPLING_KERNELS"),
@@ -206,6 +252,17 @@ class Kernels:
     def paged_attention(self, q: Tensor, k_cache: Pages, v_cache: Pages, batch: PagedBatch) -> Tensor:
         """q [T, H, D], with any token stride -> [T, H D]. Causal; the cache holds this step too."""
         return attention.paged_attention(self.decode_attention, self.prefill_attention, q, k_cache, v_cache, batch)
+
+    def gated_delta(
+        self, mixed: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: StateBatch
+    ) -> Tensor:
+        """The value heads' outputs, side by side. The arguments are a `DeltaKernel`'s."""
+        out = mixed.new_empty((len(mixed), state.shapes.value_width))
+        if batch.num_decodes:
+            self.delta_decode(out, mixed, ba, weights, state, batch)
+        if batch.num_chunks:  # second, because chunks may take the rows of padding decodes
+            self.delta_prefill(out, mixed, ba, weights, state, batch)
+        return out
 
     def vision_attention(self, qkv: Tensor, segments: Segments) -> Tensor:
         """qkv [P, 3, H, D] -> [P, H D]"""

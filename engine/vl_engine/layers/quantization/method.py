@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
+from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs, WeightSource, is_reordered, pad_to_multiple
 from vl_kernels import Kernels, Linear, WeightFormat
 
 if TYPE_CHECKING:
@@ -86,7 +86,11 @@ class LinearMethod:
         return None
 
     def dequantized(self, projection: Projection, weights: WeightSource, dtype: torch.dtype) -> Tensor:
-        return self.read_dense(projection, partial(weights.read, model_dtype=dtype), dtype)
+        """On one rank: the matrix, with its rows in the checkpoint's order."""
+        matrix = self.read_dense(projection, partial(weights.read, model_dtype=dtype), dtype)
+        if not is_reordered(projection.shards):
+            return matrix
+        return matrix[torch.tensor([row for shard in projection.shards for row in shard]).argsort()]
 
     def load(
         self,

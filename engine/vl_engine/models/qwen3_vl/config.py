@@ -50,7 +50,7 @@ def parse_config(raw: Mapping[str, Any]) -> Qwen3VLConfig:
     yarn = parse_yarn(rope, theta, head_dim, positions)
     return Qwen3VLConfig(
         family="qwen3_vl",
-        vision=_parse_vision(vision),
+        vision=parse_vision(vision),
         layers=text.get("num_hidden_layers", 32),
         width=width,
         heads=heads,
@@ -94,7 +94,7 @@ def parse_pixel_config(image: Mapping[str, Any], video: Mapping[str, Any]) -> Pi
     )
 
 
-def _parse_vision(raw: Mapping[str, Any]) -> Qwen3VisionConfig:
+def parse_vision(raw: Mapping[str, Any]) -> Qwen3VisionConfig:
     require_patches(raw, _PATCH_SIZE)
     require("the vision hidden_act", raw.get("hidden_act", "gelu_pytorch_tanh"), "gelu_pytorch_tanh")
     depth, table = raw.get("depth", 27), raw.get("num_position_embeddings", 2304)

@@ -186,7 +186,9 @@ class PixelLoader:
         )
         return None if pixels is None else as_clip(pixels), time.perf_counter() - started
 
-    def _start_thread(self, niceness: int) -> None:
+    @staticmethod
+    def _start_thread(niceness: int) -> None:
+        """A thread holds this for life, so a bound method would keep the warm-up's core and its KV cache alive."""
         if niceness and sys.platform == "linux":  # there each thread has its own, which FFmpeg's threads inherit
             thread = threading.get_native_id()
             os.setpriority(os.PRIO_PROCESS, thread, os.getpriority(os.PRIO_PROCESS, thread) + niceness)

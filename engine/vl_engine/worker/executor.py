@@ -1,5 +1,6 @@
 """Runs each step on every rank. Rank 0 sends the others its plan over local sockets."""
 
+import os
 import pickle
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -50,6 +51,12 @@ class Executor:
         self._tell("ping", None)
         self._peers.gather(True)
 
+    def close(self) -> None:
+        """Makes the other ranks return from `follow`."""
+        self._tell("close", None)
+        if self._pixels:
+            os.close(self._pixels.fd)
+
     def _clips(self, batch: EncoderBatch) -> list[tuple[int, Tensor]]:
         """Each item's rank and frames, with the first blocks. A still image has one frame, which the slice takes."""
         depth, items = self.model.config.vision.temporal_patch_size, () if batch.blocks.start else batch.items
@@ -74,3 +81,5 @@ def follow(worker: Worker, leader: Connection) -> None:
                 peers.gather(worker.reserve(nbytes))
             case "ping", _:
                 peers.gather(True)
+            case "close", _:
+                return os.close(pixels.fd)

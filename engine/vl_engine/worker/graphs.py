@@ -57,19 +57,18 @@ class DecoderGraphs:
 
     def __init__(
         self,
-        run: Callable[
-            [Tensor, StepShape, Tensor | None], Tensor
-        ],  # flat inputs, shape, media features -> hidden states
+        run: Callable[[Tensor, StepShape, Tensor | None], Tensor],  # flat inputs, shape, media -> hidden states
         model: VisionLanguageModel,
         limits: EngineLimits,
         capture: Capture,
+        mixed: bool = True,
     ) -> None:
         device, config = model.copier.device, model.config
         self._copier = model.copier
         self.decode_shapes = [StepShape(size, size) for size in decode_buckets(limits)]
         self.mixed_shapes = [
             StepShape(tokens, decodes, CHUNKS_IN_A_GRAPH, decodes + CHUNKS_IN_A_GRAPH)
-            for tokens, decodes in mixed_buckets(limits)
+            for tokens, decodes in (mixed_buckets(limits) if mixed else ())
         ]
         shapes = sorted(self.decode_shapes + self.mixed_shapes, reverse=True)
         self.inputs = torch.empty(max(map(flat_size, shapes)), dtype=torch.int64, device=device)

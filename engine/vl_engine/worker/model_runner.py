@@ -21,7 +21,7 @@ from vl_engine.worker.graphs import Capture, DecoderGraphs
 from vl_engine.worker.input_layout import StepShape, add_sharing, lay_out, split
 from vl_engine.worker.sampling.logprobs import token_logprobs
 from vl_engine.worker.shared_prefixes import SharedPrefixes
-from vl_kernels import LoraRows, PagedBatch
+from vl_kernels import ALL_GRAPHS, GraphKind, LoraRows, PagedBatch
 from vl_kernels.sharing import FIELDS
 
 
@@ -53,19 +53,20 @@ class ModelRunner:
         # Last of all, so that the allocator leaves no gaps around it.
         self.kv_cache = KVCache(model.decoder.cache_specs(KVSpec), pages, model.dtype, device)
 
-    def capture_graphs(self, capture: Capture) -> None:
-        self.graphs = DecoderGraphs(self.run_decoder, self._model, self._limits, capture)
-        if self._limits.adapter_slots:
+    def capture_graphs(self, capture: Capture, kinds: frozenset[GraphKind] = ALL_GRAPHS) -> None:
+        self.graphs = DecoderGraphs(self.run_decoder, self._model, self._limits, capture, "mixed" in kinds)
+        if self._limits.adapter_slots and "adapter" in kinds:
             most = max(shape.tokens for shape in self.graphs.decode_shapes + self.graphs.mixed_shapes)
             self._adapter_slots = torch.full((most,), -1, device=self._copier.device)
             run = partial(self.run_decoder, adapter_slots=self._adapter_slots)
-            self.adapter_graphs = DecoderGraphs(run, self._model, self._limits, capture)
+            self.adapter_graphs = DecoderGraphs(run, self._model, self._limits, capture, "mixed" in kinds)
 
     def forward(self, inputs: StepInputs) -> bool:
         """Returns False if memory ran out. The rank has then still joined every collective of the step."""
         group, decoder, rows = self._model.group, self._model.decoder, len(inputs.logits_indices)
         exact = StepShape.of(inputs)
-        padded = self.graphs.shape_for(exact) if self.graphs and not inputs.scored else None
+        graphs = self.graphs if inputs.adapter_slots is None else self.adapter_graphs
+        padded = graphs.shape_for(exact) if graphs and not inputs.scored else None
         shape, all_reduces = padded or exact, group.all_reduces
         self._logits, self._sampled_slots, self._prompt_logprobs = None, None, []
         hidden = unless_out_of_memory(lambda: self.replay(inputs, shape) if padded else self.run_eagerly(inputs, shape))

@@ -59,27 +59,36 @@ def capturable_graphs(kernels: dict[torch.dtype, Kernels], dtype: torch.dtype) -
 def capture_and_check_graphs(
     worker: Worker, capture: Capture, capturable: frozenset[GraphKind], channel: StartupChannel
 ) -> bool:
-    """Leaves the worker with graphs that passed on every rank, or with none. Returns False if memory ran out."""
+    """`try_graphs`, and its report. Returns False if memory ran out."""
+    if outcome := try_graphs(worker, capture, capturable, channel):
+        channel.report_trials([f"  {outcome}"], [outcome], device_name(worker.model.copier.device))
+    return outcome is not None
+
+
+def try_graphs(
+    worker: Worker, capture: Capture, capturable: frozenset[GraphKind], channel: StartupChannel
+) -> KernelTrial | None:
+    """Leaves the worker with graphs that passed on every rank, or with none. Returns None if memory ran out."""
     trial, candidate_id = partial(KernelTrial, _OPERATION, _GRAPHS), f"{_OPERATION}/{_GRAPHS}"
     kinds = capturable.intersection(*channel.all_gather(capturable))
     uncapturable = f"a graph cannot replay a kernel of these steps: {', '.join(sorted(ALL_GRAPHS - kinds))}"
     if reason := channel.excluded.get(candidate_id):
         outcome = trial("failed", reason=reason)
-    elif not kinds:
+    elif not kinds & {"decode", "vision"}:
         outcome = trial("unavailable", reason=uncapturable)
     else:
 
         def capture_and_compare() -> dict[str, float]:
             if "vision" in kinds:
                 worker.encoder_runner.capture_graphs(capture)
-            if kinds >= ALL_GRAPHS - {"vision"}:
-                worker.model_runner.capture_graphs(capture)
+            if "decode" in kinds:
+                worker.model_runner.capture_graphs(capture, kinds)
             return graph_errors(worker)
 
         with channel.risky_trial(candidate_id):
             errors = unless_out_of_memory(capture_and_compare)
         if errors is None:
-            return False
+            return None
         every_error = (each for own in channel.all_gather(errors) for each in own.items())
         name, error = max(every_error, key=lambda each: each[1], default=("", 0.0))
         if error <= _TOLERANCE[vision_dtype(worker.model.dtype)]:
@@ -87,8 +96,7 @@ def capture_and_check_graphs(
         else:
             outcome = trial("failed", error=error, reason=f"the replay of {name} differs from the eager step")
             worker.drop_graphs()
-    channel.report_trials([f"  {outcome}"], [outcome], device_name(worker.model.copier.device))
-    return True
+    return outcome
 
 
 def graph_errors(worker: Worker) -> dict[str, float]:

@@ -80,9 +80,17 @@ def test_kernels_that_read_the_device_get_no_graphs_and_no_warning(tiny_checkpoi
     assert (worker.model_runner.graphs, channel.failures) == (None, set())
 
 
-@pytest.mark.parametrize("lost", ["vision", "decode"])
+@pytest.mark.parametrize("lost", [{"vision"}, {"mixed"}, {"adapter"}, {"decode", "mixed", "adapter"}], ids=str)
 def test_a_fallback_turns_off_only_the_graphs_that_hold_it(tiny_checkpoint, channel, lost):
-    worker = Harness(tiny_checkpoint, max_num_seqs=2, max_num_batched_tokens=32, max_num_batched_patches=256).worker
-    assert capture_and_check_graphs(worker, lambda run: run, ALL_GRAPHS - {lost}, channel)
-    captured = {"vision": worker.encoder_runner.graphs, "decode": worker.model_runner.graphs}
-    assert [kind for kind, graphs in captured.items() if not graphs] == [lost]
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_num_batched_patches": 256}
+    harness = Harness(tiny_checkpoint, enable_lora=True, max_loras=1, max_lora_rank=16, **sizes)
+    assert capture_and_check_graphs(harness.worker, lambda run: run, ALL_GRAPHS - lost, channel)
+    decoder = harness.worker.model_runner
+    captured = {
+        "vision": harness.worker.encoder_runner.graphs,
+        "decode": decoder.graphs,
+        "mixed": decoder.graphs and decoder.graphs.mixed_shapes,
+        "adapter": decoder.adapter_graphs,
+    }
+    assert {kind for kind, graphs in captured.items() if not graphs} == lost
+    assert harness.answer([{"role": "user", "content": "Hi"}]).token_ids

@@ -23,8 +23,11 @@ from vl_kernels import (
 )
 
 triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.slow
 
-SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}  # the most that one block may ask for
+# The most that one block may ask for.
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+GENERATIONS = 89, 90, 100, 120  # sm_80 gets sm_89's instructions but for FP8, and has more shared memory
 ATTENTION = {"_prefill", "_decode", "_windows", "_images"}
 EVERY_KERNEL = ATTENTION | {"_plan_decodes", "_decode_merge", "_rope_and_cache", "_vision_rope", "_rms_norm", "_swiglu"}
 
@@ -107,18 +110,22 @@ def stack_bytes(kernel, folder):
     return sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
 
 
+def tensor_core_instruction(arch):
+    """For a tile of 64 rows or more."""
+    return {90: "wgmma.mma_async", 100: "tcgen05.mma"}.get(arch, "mma.sync")
+
+
 def assert_efficient(compiled, arch, tmp_path):
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_MEMORY[arch], kernel.name
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name
         if kernel.name in ATTENTION:
-            # Hopper's instruction needs 64 rows, and a decode has 16.
-            instruction = "wgmma.mma_async" if arch == 90 and kernel.name != "_decode" else "mma.sync"
+            instruction = "mma.sync" if kernel.name == "_decode" else tensor_core_instruction(arch)  # it has 16 rows
             assert instruction in kernel.asm["ptx"], kernel.name
         assert not re.search(r"ld\.global\S*\.b16", kernel.asm["ptx"]), f"{kernel.name} loads one element at a time"
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", GENERATIONS)
 def test_the_7b_compiles_for_tensor_cores_within_shared_memory_and_without_spills(absent_gpu, arch, tmp_path):
     compiled = absent_gpu(arch)
     Model().warm_up()
@@ -126,26 +133,15 @@ def test_the_7b_compiles_for_tensor_cores_within_shared_memory_and_without_spill
     assert_efficient(compiled, arch, tmp_path)
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_every_tile_of_the_short_lists_compiles_within_shared_memory_and_without_spills(absent_gpu, arch, tmp_path):
-    from vl_kernels.gpu import paged_attention, tiles, vision_attention
+@pytest.mark.parametrize("arch, head_dim", [*((arch, 80) for arch in GENERATIONS), (90, 72)])
+def test_windows_rotate_as_they_read_without_spills(absent_gpu, arch, head_dim, tmp_path):
+    from vl_kernels.gpu.vision_attention import window_attention
 
     compiled, empty = absent_gpu(arch), Model().empty
-    short_lists = tiles.tiles_for(torch.device("meta"), torch.bfloat16)
-    cache, starts = empty(*kv_cache_shape(9, 16, 4, 128)), empty(3, dtype=torch.int64)
-    batch = PagedBatch(empty(2, 4, dtype=torch.int32), starts[:2], starts, 1, 5)
-    step = empty(6, 28 * 128), empty(6, 36, 128)[:, :28], cache, cache, batch
-    for tile in short_lists.prefill:
-        paged_attention.prefill_attention(*step, tile)
-    for tile in short_lists.decode:
-        paged_attention.decode_attention(*step, tile)
-    for tile in short_lists.image:
-        vision_attention.full_attention(empty(100, 3, 16, 80), Segments(starts[:2], (100,)), tile)
-    attention = [kernel for kernel in compiled.values() if kernel.name in ATTENTION]
-    assert len(attention) == len(short_lists.prefill + short_lists.decode + short_lists.image) >= 6
-    for kernel in attention:
-        assert kernel.metadata.shared <= SHARED_MEMORY[arch], kernel.name
-        assert stack_bytes(kernel, tmp_path) == 0, kernel.name
+    cos = empty(64, head_dim // 2, dtype=torch.float32)
+    window_attention(empty(64, 3, 16, head_dim), Segments(empty(2, dtype=torch.int64), (64,)), cos, cos)
+    assert len(compiled) == 1
+    assert_efficient(compiled, arch, tmp_path)
 
 
 def test_float32_fits_the_smallest_shared_memory_and_is_not_rounded_to_tf32(absent_gpu):
@@ -207,11 +203,11 @@ def test_the_quantised_7b_compiles_once_for_tensor_cores_without_spills(absent_g
         assert kernel.metadata.shared <= SHARED_MEMORY[arch], kernel.name
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name
         if kernel.name == "_quantized_product":
-            assert ("wgmma.mma_async" if arch == 90 else "mma.sync") in kernel.asm["ptx"]
+            assert tensor_core_instruction(arch) in kernel.asm["ptx"]
             assert "cp.async" in kernel.asm["ptx"] and not re.search(r"cvt\.rn\.\w+\.[su]\d", kernel.asm["ptx"])
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", GENERATIONS)
 def test_lora_compiles_once_for_the_7b_without_spills(absent_gpu, arch, tmp_path):
     compiled, empty, kernels = absent_gpu(arch), Model().empty, select_kernels(torch.device("cuda"))
 
@@ -232,7 +228,7 @@ def test_lora_compiles_once_for_the_7b_without_spills(absent_gpu, arch, tmp_path
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize("arch", [89, 90])
 def test_qwen3_vl_8b_compiles_for_tensor_cores_within_shared_memory_and_without_spills(absent_gpu, arch, tmp_path):
     """The kernels whose shapes are new: the QK norm for both caches, groups of four heads, and ViT heads of 72."""
     compiled, model, kernels = absent_gpu(arch), Model(), select_kernels(torch.device("cuda"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.kernels.test_compilation import SHARED_MEMORY, absent_gpu, stack_bytes  # noqa: F401
+from tests.kernels.test_compilation import GENERATIONS, SHARED_MEMORY, absent_gpu, stack_bytes  # noqa: F401
 from vl_kernels import select_kernels
 from vl_kernels.sampling_interface import SLOT_OPTIONS, SamplingBatch
 
@@ -32,7 +32,8 @@ def sample(rows, context=32768, biases=0, masks=0, greedy=False):
     kernels.pick_tokens(scores, None if greedy else kernels.find_cutoffs(scores, batch), batch)
 
 
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", GENERATIONS)
 def test_sampling_compiles_once_without_spills_float_atomics_or_rough_logarithms(absent_gpu, arch, tmp_path):  # noqa: F811
     compiled = absent_gpu(arch)
     sample(3)

@@ -13,10 +13,12 @@ from vl_kernels.gpu.softmax import score_scale, softmax_step
 from vl_kernels.gpu.tiles import Tile, dot_width, locate_tile, power_of_two, ragged_grid, tiles_for
 
 
-def window_attention(qkv: Tensor, segments: Segments) -> Tensor:
+def window_attention(qkv: Tensor, segments: Segments, cos: Tensor | None = None, sin: Tensor | None = None) -> Tensor:
+    """Given angles, it rotates q and k as it reads them, which saves writing them and reading them again."""
     patches, _, heads, head_dim = qkv.shape
     out = qkv.new_empty(patches, heads * head_dim)
-    _windows[(len(segments.lengths) * heads,)](out, qkv, segments.starts, *_constants(heads, head_dim), WINDOW)
+    programs = len(segments.lengths) * heads
+    _windows[(programs,)](out, qkv, cos, sin, segments.starts, *_constants(heads, head_dim), WINDOW)
     return out
 
 
@@ -40,7 +42,7 @@ def _constants(heads: int, head_dim: int) -> tuple[float, int, int, int, int]:
 
 @triton.jit(do_not_specialize=["starts"])
 def _windows(
-    out, qkv, starts, SCALE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
+    out, qkv, cos, sin, starts, SCALE: tl.constexpr, HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
     FRONT: tl.constexpr, BACK: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """One program computes one head of one window, in a single tile with a plain softmax. Bound by memory."""
@@ -56,6 +58,11 @@ def _windows(
     rows = qkv + (start + row) * (3 * WIDTH) + head * HEAD_DIM
     q_front, q_back = _load_heads(rows, live, HEAD_DIM, FRONT, BACK)
     k_front, k_back = _load_heads(rows + WIDTH, live, HEAD_DIM, FRONT, BACK)
+    if cos is not None:
+        angles = (start + row) * (HEAD_DIM // 2)
+        q_front, k_front = _rotate(q_front, k_front, rows, cos + angles, sin + angles, live, 0, WIDTH, HEAD_DIM)
+        if BACK:
+            q_back, k_back = _rotate(q_back, k_back, rows, cos + angles, sin + angles, live, FRONT, WIDTH, HEAD_DIM)
     v_front, v_back = _load_heads(rows + 2 * WIDTH, live, HEAD_DIM, FRONT, BACK)
     scores = tl.where(live[None, :], _scores(q_front, q_back, k_front, k_back, BACK) * SCALE, float("-inf"))
     weights = tl.exp2(scores - tl.max(scores, 1)[:, None])
@@ -133,6 +140,22 @@ def _scores(q_front, q_back, k_front, k_back, BACK: tl.constexpr):
     if BACK:
         scores = tl.fma(tl.dot(q_back, tl.trans(k_back), input_precision="ieee"), 1.0, scores)
     return scores
+
+
+@triton.jit
+def _rotate(q, k, rows, cos, sin, live, FIRST: tl.constexpr, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr):
+    """The tiles of q and k that begin at dimension FIRST. Each value turns with the one half a head away."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    RUN: tl.constexpr = min(HALF & -HALF, 8)  # so many neighbours stay in one half, and are loaded together
+    dim = FIRST + tl.arange(0, q.shape[1])
+    angle = tl.max_contiguous(tl.multiple_of(dim % HALF, RUN), RUN)[None, :]
+    partner = tl.max_contiguous(tl.multiple_of((dim + HALF) % HEAD_DIM, RUN), RUN)[None, :]
+    inside = live[:, None] & (dim < HEAD_DIM)[None, :]
+    cosine = tl.load(cos[:, None] + angle, inside, other=0.0)
+    sine = tl.load(sin[:, None] + angle, inside, other=0.0) * tl.where(dim < HALF, -1.0, 1.0)[None, :]
+    q_partners = tl.load(rows[:, None] + partner, inside, other=0.0)
+    k_partners = tl.load(rows[:, None] + WIDTH + partner, inside, other=0.0)
+    return (q * cosine + q_partners * sine).to(q.dtype), (k * cosine + k_partners * sine).to(k.dtype)
 
 
 @triton.jit

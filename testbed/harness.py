@@ -47,6 +47,7 @@ class Answer:
     prompt_logprobs: object = None
     report: object = None
     error: object = None
+    pooled: object = None
 
 
 class Harness:
@@ -80,8 +81,10 @@ class Harness:
     def submit(self, messages_or_prompt, params=None):
         """Returns one answer for each choice; they fill as the core steps."""
         prompt = self.prompt(messages_or_prompt) if isinstance(messages_or_prompt, list) else messages_or_prompt
-        request = self.builder.request("test", prompt, params or greedy())
-        answers = [Answer(next(self._seq_ids), prompt) for _ in request.choices]
+        return self.submit_request(self.builder.request("test", prompt, params or greedy()))
+
+    def submit_request(self, request):
+        answers = [Answer(next(self._seq_ids), request.prompt) for _ in request.choices]
         self._answers |= {answer.seq_id: answer for answer in answers}
         self.core.post(Submit(request, tuple(answer.seq_id for answer in answers)))
         return answers
@@ -120,6 +123,8 @@ class Harness:
         if isinstance(output, Failed):
             self._answers[output.seq_id].error = output.error
         elif isinstance(output, StepOutput):
+            for seq_id, values, report in output.pooled:
+                self._answers[seq_id].pooled, self._answers[seq_id].report = values, report
             for index, (seq_id, token) in enumerate(zip(output.seq_ids, output.token_ids, strict=True)):
                 answer = self._answers[seq_id]
                 answer.token_ids.append(token)

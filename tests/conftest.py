@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from testbed import standins
+from testbed.standins.pooling import as_embedding_model, as_reranker
 from testbed.stores import LoopbackBucket, LoopbackHub, files_in
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_kernels.folders import cache_folder
@@ -42,6 +43,16 @@ def tiny_qwen2_checkpoint():
 @pytest.fixture(scope="session")
 def tiny_qwen3_checkpoint():
     return standins.cached(standins.tiny_qwen3)
+
+
+@pytest.fixture(scope="session")
+def embedding_checkpoint(tiny_qwen3_checkpoint, tmp_path_factory):
+    return as_embedding_model(tiny_qwen3_checkpoint, tmp_path_factory.mktemp("standin") / "model")
+
+
+@pytest.fixture(scope="session")
+def reranker_checkpoint(tiny_qwen3_checkpoint, tmp_path_factory):
+    return as_reranker(tiny_qwen3_checkpoint, tmp_path_factory.mktemp("standin") / "model")
 
 
 @pytest.fixture(scope="session")

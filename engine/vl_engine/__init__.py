@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vl_engine.errors import EngineError, RequestError, StartupError
+from vl_engine.pooling_params import PoolingParams
 from vl_engine.sampling_params import (
     GuidedDecodingParams,
     RepetitionDetectionParams,
@@ -24,6 +25,7 @@ __all__ = [
     "EngineError",
     "GuidedDecodingParams",
     "LoRARequest",
+    "PoolingParams",
     "RepetitionDetectionParams",
     "RequestError",
     "RequestOutput",

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import CancelledError, Future
 from contextlib import closing, suppress
 from functools import partial
@@ -15,15 +15,28 @@ from vl_engine.client.engine import EngineClient
 from vl_engine.config.declaration import suggestion
 from vl_engine.engine_args import engine_settings
 from vl_engine.errors import EngineDeadError, EngineError, RequestError
+from vl_engine.frontend import pooling_calls
 from vl_engine.frontend.blocking import PREPARED_AT_ONCE, BackgroundLoop, in_window
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Frontend, Generation
+from vl_engine.frontend.pooling import Pooling, PoolingCall, PoolingFrontend, pooling_frontend
 from vl_engine.frontend.window import Window
 from vl_engine.inputs.media.sources import is_decoded
 from vl_engine.inputs.prompts.conversation import Conversation
+from vl_engine.inputs.prompts.pooling_builder import CacheScope
+from vl_engine.inputs.prompts.pooling_inputs import EmbeddingInput, Item
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.lora_request import LoRARequest, OpenAdapters
-from vl_engine.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
+from vl_engine.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+    ToolCall,
+)
+from vl_engine.pooling_params import PoolingParams
 from vl_engine.protocol.logprobs import Logprobs
 from vl_engine.protocol.request import Prompt, SchedulingClass
 from vl_engine.sampling_params import SamplingParams, default_values
@@ -49,21 +62,25 @@ _MEDIA_BYTES_AT_ONCE = 2**31  # of the prompts that are running or waiting for a
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
-_ReadInput = Callable[[Any], Conversation | list[RawPrompt]]
+_ReadInput = Callable[[Any], Any]  # checks and types what a caller gave, and opens no file
 
 
 class _Input(NamedTuple):
     """One prompt or conversation of a call."""
 
     given: Any
-    params: SamplingParams
+    params: Any  # SamplingParams or PoolingParams
     scheduling: SchedulingClass
     lora_request: LoRARequest | None
 
 
 class _Prepared(NamedTuple):
     generation: Generation
-    text: str | None  # for `RequestOutput.prompt`
+    text: str | None = None  # for `RequestOutput.prompt`
+    pooling: Pooling | None = None
+
+
+_Prepare = Callable[[_Input, _ReadInput], Coroutine[Any, Any, _Prepared]]
 
 
 class LLM:
@@ -81,6 +98,7 @@ class LLM:
         try:
             decided = self.settings.but(max_model_len=engine.info.max_model_len)
             self._frontend = Frontend(decided, engine.checkpoint, engine.tokenizer, trusted=True)
+            self._pooling = pooling_frontend(self._frontend, decided, engine.checkpoint, engine.tokenizer)
             self._adapters = OpenAdapters(engine.checkpoint, engine.settings)
         except BaseException:
             self.close()
@@ -173,6 +191,74 @@ class LLM:
             given, read, _inputs(given, sampling_params, priority, lora_request), use_tqdm, return_exceptions
         )
 
+    def embed(
+        self,
+        prompts: Any,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        instruction: str | None = None,
+        lora_request: Adapters = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        return_exceptions: bool = False,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for one input, or for each of a list or an iterator of them, in order.
+
+        An input is a string, a picture, a dict with any of "text", "image", "video" and "file", a conversation, or
+        a prompt as `generate` takes it.
+        """
+        frontend, given = self._pooling_frontend(), pooling_calls.each_input(prompts)
+        params = pooling_calls.with_keywords(pooling_params, tokenization_kwargs, instruction=instruction)
+
+        def read(prompt: Any) -> EmbeddingInput:
+            if not isinstance(prompt, Mapping) or not prompt.keys() & {"prompt", "prompt_token_ids"}:
+                return frontend.read_input(prompt, "prompt")
+            fields = _prompt_fields(prompt)
+            text, token_ids = fields.pop("prompt", None), fields.pop("prompt_token_ids", None)
+            raw = frontend.builder.read_prompt(text if token_ids is None else token_ids, **fields)
+            return raw if raw.media or token_ids is not None else frontend.read_item(text, "prompt")
+
+        async def prepare(input: _Input, read: _ReadInput) -> _Prepared:
+            pooling = await frontend.embed(self._pooling_call(input), [read(input.given)], input.params, "prompt")
+            return _Prepared(pooling.generation, pooling=pooling)
+
+        inputs = _inputs(given, params, None, lora_request, PoolingParams)
+        found = self._run(given, read, inputs, use_tqdm, return_exceptions, prepare)
+        return [each[0] if isinstance(each, list) else each for each in found]
+
+    def score(
+        self,
+        queries: Any,
+        documents: Any,
+        /,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingParams | None = None,
+        instruction: str | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """A score for each document, in order: for one query, or for a list with a query for each.
+
+        Each is a string, a picture, or a dict with any of "text", "image", "video" and "file", or with "content".
+        """
+        frontend, parts = self._pooling_frontend(chat_template), pooling_calls.in_parts(queries, documents)
+        if isinstance(pooling_params, list | tuple) or isinstance(lora_request, list | tuple):
+            raise RequestError("score takes one pooling_params and one lora_request for all its pairs.")
+        params = pooling_calls.with_keywords(pooling_params, tokenization_kwargs, instruction=instruction)
+
+        def read(pairs: pooling_calls.Pairs) -> list[list[Item]]:
+            return [[frontend.read_item(*each) for each in side] for side in pairs]
+
+        async def prepare(input: _Input, read: _ReadInput) -> _Prepared:
+            asked, given = read(input.given)
+            pooling = await frontend.score(self._pooling_call(input), asked, given, input.params)
+            return _Prepared(pooling.generation, pooling=pooling)
+
+        inputs = _inputs(parts, params, None, lora_request, PoolingParams)
+        return [each for part in self._run(parts, read, inputs, use_tqdm, False, prepare) for each in part]
+
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without SamplingParams uses."""
         return SamplingParams(**default_values(self._frontend.builder.sampling_defaults))
@@ -201,6 +287,7 @@ class LLM:
         inputs: Iterator[_Input],
         use_tqdm: bool | Callable[..., Any],
         return_exceptions: bool,
+        prepare_input: _Prepare | None = None,  # by default, for a generation
     ) -> list[Any]:
         """Takes an input only when the window has room for it. An error, or Ctrl-C, aborts all that are open.
 
@@ -216,7 +303,7 @@ class LLM:
             _check_forms(given, read)
 
         def prepare(input: _Input) -> Future[_Prepared]:
-            step = self._loop.start(self._prepare(input, read))
+            step = self._loop.start((prepare_input or self._prepare)(input, read))
             if count is None and _holds_pixels(input.given):
                 # Once resumed, a generator may close its image, seek to the next page or refill its array.
                 with suppress(CancelledError):
@@ -228,20 +315,20 @@ class LLM:
             inputs,
             prepare,
             lambda prepared: self._loop.start(self._answer(prepared)),
-            lambda prepared: _media_bytes(prepared.generation.requests[0].prompt),
+            lambda prepared: sum(_media_bytes(each.prompt) for each in prepared.generation.requests),
             Window.for_engine(self.settings, _MEDIA_BYTES_AT_ONCE),
         )
-        results: dict[int, RequestOutput | Exception] = {}
-        tokens = 0
+        results: dict[int, Any] = {}
+        tokens, are_numbered = 0, count != 1 and not _are_pairs(given)  # a pair's error names its document
         with make_bar(total=count, desc="Processed prompts", dynamic_ncols=True) as bar, closing(steps):
             for position, step in steps:
-                if isinstance(result := _outcome(step, "" if count == 1 else f"Prompt {position}: "), RequestOutput):
-                    tokens += sum(len(output.token_ids) for output in result.outputs)
-                elif not return_exceptions:
+                result = results[position] = _outcome(step, f"Prompt {position}: " if are_numbered else "")
+                if isinstance(result, Exception) and not return_exceptions:
                     raise result
-                results[position] = result
-                rate = tokens / max(bar.format_dict["elapsed"], 1e-3)
-                bar.set_postfix_str(f"{rate:.0f} output tokens/s", refresh=False)
+                if isinstance(result, RequestOutput):
+                    tokens += sum(len(output.token_ids) for output in result.outputs)
+                    rate = tokens / max(bar.format_dict["elapsed"], 1e-3)
+                    bar.set_postfix_str(f"{rate:.0f} output tokens/s", refresh=False)
                 bar.update()
         return [results[position] for position in range(len(results))]
 
@@ -257,8 +344,24 @@ class LLM:
         text = input.given.get("prompt") if isinstance(input.given, Mapping) else input.given
         return _Prepared(generation, text if isinstance(text, str) else None)
 
-    async def _answer(self, prepared: _Prepared) -> RequestOutput:
+    def _pooling_frontend(self, chat_template: str | None = None) -> PoolingFrontend:
+        frontend, engine = self._pooling, self._engine
+        if chat_template:
+            settings = self.settings.but(chat_template=chat_template)
+            frontend = pooling_frontend(self._frontend, settings, engine.checkpoint, engine.tokenizer)
+        if frontend is None:
+            raise RequestError("This model generates text. Use Qwen3-VL-Embedding or Qwen3-VL-Reranker.", "model")
+        return frontend
+
+    def _pooling_call(self, input: _Input) -> PoolingCall:
+        adapter = None if input.lora_request is None else self._adapters.get(input.lora_request)
+        salt = input.given.get("cache_salt") if isinstance(input.given, Mapping) else None
+        return PoolingCall(str(next(self._ids)), self._engine.generate, CacheScope(cache_salt=salt, adapter=adapter))
+
+    async def _answer(self, prepared: _Prepared) -> RequestOutput | list[PoolingRequestOutput[Any]]:
         generation = prepared.generation
+        if prepared.pooling:
+            return pooling_calls.results(prepared.pooling, await generation.collect())
         choices, [request] = await generation.collect(), generation.requests
         return RequestOutput(
             request_id=request.id,
@@ -338,15 +441,16 @@ def _prompt_fields(prompt: Any) -> dict[str, Any]:
 
 
 def _inputs(
-    given: Iterable[Any], params: Params, priority: Sequence[int] | None, adapters: Adapters
+    given: Iterable[Any], params: Any, priority: Sequence[int] | None, adapters: Adapters, kind: type = SamplingParams
 ) -> Iterator[_Input]:
     """Pairs each prompt with its options. The length of an iterator can be checked only as it goes."""
     count = len(given) if isinstance(given, Sized) else None
-    params = SamplingParams() if params is None else params
+    params = kind() if params is None else params
     lists: list[tuple[Sequence[Any], RequestError]] = []
-    if not isinstance(params, SamplingParams):
-        error = RequestError("Give one SamplingParams, or a list with one for each prompt.", "sampling_params")
-        lists.append((_checked_list(params, SamplingParams, count, error), error))
+    if is_list := not isinstance(params, kind):
+        name = "sampling_params" if kind is SamplingParams else "pooling_params"
+        error = RequestError(f"Give one {kind.__name__}, or a list with one for each prompt.", name)
+        lists.append((_checked_list(params, kind, count, error), error))
     if priority is not None:
         error = RequestError("priority must be a list with a whole number for each prompt.", "priority")
         lists.append((_checked_list(priority, int, count, error), error))
@@ -358,7 +462,7 @@ def _inputs(
         for values, error in lists:
             if taken > len(values):
                 raise error
-        own = params if isinstance(params, SamplingParams) else params[taken - 1]
+        own = params[taken - 1] if is_list else params
         scheduling = SchedulingClass(priority=priority[taken - 1] if priority else 0, tenant_priority=most_urgent)
         adapter: Any = adapters[taken - 1] if isinstance(adapters, list | tuple) else adapters
         yield _Input(prompt, own, scheduling, adapter)
@@ -381,7 +485,13 @@ def _check_forms(given: Iterable[Any], read: _ReadInput) -> None:
         try:
             read(each)
         except RequestError as error:
-            raise RequestError(f"Prompt {position}: {error}", error.param) from None
+            raise RequestError(
+                str(error) if _are_pairs(given) else f"Prompt {position}: {error}", error.param
+            ) from None
+
+
+def _are_pairs(given: Iterable[Any]) -> bool:
+    return isinstance(given, list) and bool(given) and isinstance(given[0], pooling_calls.Pairs)
 
 
 def _holds_pixels(given: Any) -> bool:
@@ -395,7 +505,7 @@ def _media_bytes(prompt: Prompt) -> int:
     return prompt.file_bytes or sum(3 * math.prod(media.original_size) * media.decoded_frames for media in prompt.media)
 
 
-def _outcome(step: Future[RequestOutput], lead: str) -> RequestOutput | Exception:
+def _outcome(step: Future[Any], lead: str) -> Any:
     """A prompt's own error is made anew, since the first one's traceback holds the prompt's media."""
     try:
         return step.result()

@@ -1,7 +1,7 @@
 """What `LLM` returns: vLLM's result shapes, with the media's sizes, the boxes and the timings added."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from vl_engine.protocol.request import Timings
 
@@ -83,3 +83,32 @@ class RequestOutput:
     fetch_s: float  # spent waiting for URLs
     finished: bool = True
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # as `logprobs`, and None for the first token
+
+
+@dataclass
+class EmbeddingOutput:
+    embedding: list[float] = field(repr=False)
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+_Pooled = TypeVar("_Pooled", EmbeddingOutput, ScoringOutput)
+
+
+@dataclass
+class PoolingRequestOutput(Generic[_Pooled]):
+    """The result for one input of `LLM.embed`, or one pair of `LLM.score`."""
+
+    request_id: str
+    outputs: _Pooled
+    prompt_token_ids: list[int] = field(repr=False)  # of a pair that an embedding model scored: the document's
+    num_cached_tokens: int
+    media: list[MediaInfo]
+    finished: bool = True

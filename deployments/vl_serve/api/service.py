@@ -13,6 +13,7 @@ from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
 from vl_engine.frontend.generation import Frontend, Generation
+from vl_engine.frontend.pooling import pooling_frontend
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.raw import RawPrompt
@@ -53,10 +54,14 @@ class Service:
         tokenizer: Tokenizer,
         backend: Backend,
         adapters: ServedAdapters | None = None,
+        trusted: bool = False,  # as in `Frontend`, for a batch job of the user's own
     ) -> None:
         """Without `adapters`, those of `lora_modules` are read here, for an engine on this machine."""
         self.settings, self.tokenizer, self.backend = settings, tokenizer, backend
-        self.frontend = Frontend(settings.engine, checkpoint, tokenizer, fitted_context=lambda: backend.max_model_len)
+        self.frontend = Frontend(
+            settings.engine, checkpoint, tokenizer, trusted=trusted, fitted_context=lambda: backend.max_model_len
+        )
+        self.pooling = pooling_frontend(self.frontend, settings.engine, checkpoint, tokenizer)
         self._vocab_size = checkpoint.config.vocab_size
         self._names = settings.base_names
         self.adapters = adapters or ServedAdapters(backend.telemetry.counts.adapters)
@@ -116,9 +121,12 @@ class Service:
                 with_regions=with_regions,
                 while_building=context.record.span("fetch"),
             )
+        self.charge_prompts(context, generation)
+        return generation
+
+    def charge_prompts(self, context: RequestContext, generation: Generation) -> None:
         self.limiter.check_tokens(context.caller.tenant)  # again, for the key's requests that were prepared meanwhile
         context.record.expect_prompt_tokens(generation.usage.prompt_tokens)
-        return generation
 
     @contextlib.asynccontextmanager
     async def reading_files(self, sources: Iterable[Any], tenant: str | None = None) -> AsyncIterator[None]:

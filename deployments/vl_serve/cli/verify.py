@@ -98,9 +98,16 @@ def _compare(
     from vl_serve.verify import ours, stages
 
     tokenizer = Tokenizer(checkpoint)
-    asked = asyncio.run(ours.build(settings, checkpoint, tokenizer, chosen, max_tokens, adapter))
-    _say("Answering with the engine")
-    info, answers = asyncio.run(ours.answer(settings, tokenizer, asked))
+    if pools := checkpoint.config.pooling is not None:
+        from vl_serve.verify import pooling
+
+        asked = asyncio.run(pooling.build(settings, checkpoint, tokenizer, chosen, adapter))
+        _say("Answering with the engine")
+        info, pooled = asyncio.run(pooling.answer(settings, tokenizer, asked))
+    else:
+        asked = asyncio.run(ours.build(settings, checkpoint, tokenizer, chosen, max_tokens, adapter))
+        _say("Answering with the engine")
+        info, answers = asyncio.run(ours.answer(settings, tokenizer, asked))
     dtype, device = getattr(torch, info.dtype), "cpu" if info.device == "cpu" else "cuda"
     embeddings = ours.embed(checkpoint, asked, dtype, torch.device(device), settings.attention_backend)
 
@@ -112,18 +119,22 @@ def _compare(
     folder = checkpoint.adapter.folder if checkpoint.adapter else None
     if adapter:
         folder = adapter_folder(settings.lora_modules[adapter.name], settings)
-    reference = TransformersModel(checkpoint, dtype, reference_device or device, folder)
+    kind = pooling.PoolingReference if pools else TransformersModel
+    reference = kind(checkpoint, dtype, reference_device or device, folder)
     print(f"{settings.model} in {info.dtype} on {info.device}, against transformers {transformers.__version__}")
 
     def findings(index: int) -> Iterator["Finding"]:
-        one, answer = asked[index], answers[index]
+        one = asked[index]
         batch = reference.process(one)
         levels = max(checkpoint.pixels.std)
         yield from stages.compare_inputs(
             ours.inputs(checkpoint, one), reference.inputs(one, batch), levels, tokenizer.decode
         )
-        theirs, exact = reference.outputs(one, batch, answer.token_ids)
-        yield from stages.compare_outputs(embeddings[index], answer, theirs, exact, tokenizer.decode)
+        if pools:
+            yield from pooling.compare_outputs(embeddings[index], pooled[index], *reference.outputs(one, batch, []))
+        else:
+            theirs, exact = reference.outputs(one, batch, answers[index].token_ids)
+            yield from stages.compare_outputs(embeddings[index], answers[index], theirs, exact, tokenizer.decode)
 
     yield from zip((case.name for case in chosen), map(findings, itertools.count()), strict=False)
 

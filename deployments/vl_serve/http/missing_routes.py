@@ -6,8 +6,8 @@ _STATELESS = "This server stores nothing: keep the conversation, and send all of
 _ADVICE = {
     ("/v1/responses/", "/v1/conversations", "/v1/chat/completions/", "/v1/threads", "/v1/assistants"): _STATELESS,
     ("/v1/files", "/v1/uploads", "/v1/batches"): "Send images as data URLs, and run batch files with `vl-serve batch`.",
-    ("/v1/embeddings", "/v1/rerank", "/v1/score", "/rerank", "/score", "/pooling", "/classify"): (
-        "This server generates text. Serve an embedding or ranking model elsewhere."
+    ("/pooling", "/classify", "/embed", "/v1/embed", "/api/embed"): (
+        "Use /v1/embeddings or Cohere's /v2/embed for vectors, and /score for a reranker's scores."
     ),
     ("/v1/audio", "/v1/images", "/v1/videos", "/v1/realtime", "/v1/moderations"): (
         "This model reads text, images and video, and writes text: use /v1/chat/completions."

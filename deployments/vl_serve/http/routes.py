@@ -10,6 +10,9 @@ from starlette.responses import Response
 from vl_engine.inputs.media.preview import draw_preview
 from vl_serve.api import chat, completions, requests, shapes, unknown_fields
 from vl_serve.api.fields import ModelRequest
+from vl_serve.api.pooling import endpoints as pooling_api
+from vl_serve.api.pooling import requests as pooling_requests
+from vl_serve.api.pooling import shapes as pooling_shapes
 from vl_serve.api.responses import endpoints as responses_api
 from vl_serve.api.responses import shapes as responses_shapes
 from vl_serve.api.responses.request import ResponsesRequest
@@ -112,6 +115,36 @@ ROUTES = {
         responses_api.count_input_tokens,
         responses_shapes.InputTokenCount,
         ResponsesRequest,
+    ),
+    "/v1/embeddings": RouteSpec(
+        "Turns texts, images, pages and videos into vectors",
+        GenerationEndpoint("embeddings", "embd", pooling_api.accept_embeddings),
+        pooling_shapes.EmbeddingList,
+        pooling_requests.EmbeddingRequest,
+    ),
+    "/v2/embed": RouteSpec(
+        "Turns texts and images into vectors, in Cohere's form",
+        GenerationEndpoint("embeddings", "embd", pooling_api.accept_cohere_embed),
+        pooling_shapes.CohereEmbedResponse,
+        pooling_requests.CohereEmbedRequest,
+    ),
+    **dict.fromkeys(
+        ("/rerank", "/v1/rerank", "/v2/rerank"),
+        RouteSpec(
+            "Orders documents by their relevance to a query",
+            GenerationEndpoint("rerank", "rerank", pooling_api.accept_rerank),
+            pooling_shapes.RerankResponse,
+            pooling_requests.RerankRequest,
+        ),
+    ),
+    **dict.fromkeys(
+        ("/score", "/v1/score"),
+        RouteSpec(
+            "Scores pairs of a query and a document",
+            GenerationEndpoint("score", "score", pooling_api.accept_score),
+            pooling_shapes.ScoreList,
+            pooling_requests.ScoreRequest,
+        ),
     ),
     "/v1/models": RouteSpec("Lists the served names", _models, shapes.ModelList),
     "/v1/models/{model}": RouteSpec("Describes one served name", _model, shapes.ModelCard),

@@ -60,13 +60,16 @@ async def build(
         try:
             conversation = builder.read_chat(case.messages, mm_processor_kwargs=case.mm_processor_kwargs)
             prompt = await builder.build(conversation, adapter=adapter)
-            request = builder.request(case.name, prompt, params)
-            pixels = [item.source.load() for item in prompt.media if item.source]
-            conversation = _with_drawn_pages(conversation, prompt, pixels)
-            asked.append(Asked(conversation, _image_options(conversation, checkpoint), request, pixels))
+            asked.append(as_asked(conversation, builder.request(case.name, prompt, params), checkpoint))
         except RequestError as error:
             raise StartupError(f"In {case.name}: {error}") from None
     return asked
+
+
+def as_asked(conversation: Conversation, request: Request, checkpoint: Checkpoint) -> Asked:
+    pixels = [item.source.load() for item in request.prompt.media if item.source]
+    conversation = _with_drawn_pages(conversation, request.prompt, pixels)
+    return Asked(conversation, _image_options(conversation, checkpoint), request, pixels)
 
 
 async def answer(

@@ -65,7 +65,7 @@ class TransformersModel:
         return self._processor(text=[text], return_tensors="pt", **arguments)
 
     def inputs(self, asked: Asked, batch: Any) -> Inputs:
-        pixels = _in_order(asked, self._family.pixels(batch, asked.request.prompt.media))
+        pixels = in_order(asked, self._family.pixels(batch, asked.request.prompt.media))
         return Inputs(batch["input_ids"][0].tolist(), pixels, self._family.positions(batch))
 
     def outputs(self, asked: Asked, batch: Any, answer: list[int]) -> tuple[Outputs, Outputs]:
@@ -82,7 +82,7 @@ class TransformersModel:
     def _follow(self, asked: Asked, batch: Any, answer: list[int]) -> Outputs:
         """`generate` is held to our answer, so that every step can be compared even after a near-tie."""
         inputs = {name: value.to(self._device) for name, value in batch.items()}
-        embeddings = _in_order(asked, self._family.embeddings(inputs, asked.request.prompt.media))
+        embeddings = in_order(asked, self._family.embeddings(inputs, asked.request.prompt.media))
         start = inputs["input_ids"].shape[1]
         generated = self._model.generate(
             **inputs,
@@ -150,6 +150,6 @@ def _read(source: str | Image.Image) -> Any:
         raise StartupError(f"transformers cannot read {source[:80]}: {str(error)[:200]}") from None
 
 
-def _in_order(asked: Asked, by_kind: dict[str, list[Tensor]]) -> list[Tensor]:
+def in_order(asked: Asked, by_kind: dict[str, list[Tensor]]) -> list[Tensor]:
     """transformers keeps images and videos apart."""
     return [by_kind[ref.kind].pop(0) for ref in asked.conversation.media]

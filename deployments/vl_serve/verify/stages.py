@@ -69,7 +69,7 @@ def compare_outputs(
 ) -> Iterator[Finding]:
     """`theirs` was computed in our type, and `exact` in float32."""
     if embeddings:
-        yield _embeddings(embeddings, theirs.embeddings, exact.embeddings)
+        yield compare_embeddings(embeddings, theirs.embeddings, exact.embeddings)
     yield _logits(answer, theirs.logprobs, exact.logprobs, decode)
 
 
@@ -102,11 +102,11 @@ def _pixels(ours: list[Tensor], theirs: list[Tensor], levels: float) -> Finding:
     return Finding("pixels", "same", ", ".join(f"{pixels.shape[3]}x{pixels.shape[2]}" for pixels in ours))
 
 
-def _embeddings(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> Finding:
+def compare_embeddings(ours: list[Tensor], theirs: list[Tensor], exact: list[Tensor]) -> Finding:
     details = []
     for number, (mine, other, truth) in enumerate(zip(ours, theirs, exact, strict=True), 1):
         error, rounding = (float((side - truth).norm() / truth.norm()) for side in (mine, other))
-        allowed = _allowance(EMBEDDING_TOLERANCE, rounding)
+        allowed = allowance(EMBEDDING_TOLERANCE, rounding)
         detail = f"relative error {error:.1e} (allowed {allowed:.1e})"
         if not error <= allowed:
             return Finding("image embeddings", "DIFFERS", f"picture {number}: {detail}")
@@ -119,7 +119,7 @@ def _logits(ours: EngineAnswer, theirs: Tensor, exact: Tensor, decode: Decode) -
     steps = [[(token, entry.chosen), *entry.top] for token, entry in zip(ours.token_ids, ours.logprobs, strict=True)]
     ids = torch.tensor([[token for token, _ in step] for step in steps])
     mine, truth = torch.tensor([[logprob for _, logprob in step] for step in steps]), exact.gather(1, ids)
-    allowed = _allowance(LOGPROB_TOLERANCE, float((theirs.gather(1, ids) - truth).abs().max()))
+    allowed = allowance(LOGPROB_TOLERANCE, float((theirs.gather(1, ids) - truth).abs().max()))
     errors, shortfalls = (mine - truth).abs().amax(1).tolist(), (exact.amax(1) - truth[:, 0]).tolist()
     preferred = theirs.argmax(1).tolist()
 
@@ -140,6 +140,6 @@ def _logits(ours: EngineAnswer, theirs: Tensor, exact: Tensor, decode: Decode) -
     return Finding("logits", "same", summary)
 
 
-def _allowance(in_float32: float, rounding: float) -> float:
+def allowance(in_float32: float, rounding: float) -> float:
     """A reference that has overflowed excuses nothing."""
     return max(in_float32, ROUNDING_MULTIPLE * rounding) if math.isfinite(rounding) else in_float32

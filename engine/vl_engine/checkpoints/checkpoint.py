@@ -1,13 +1,14 @@
 """A checkpoint's files, in a folder, on the hub or in S3."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from vl_engine.checkpoints.overrides import with_overrides
 from vl_engine.checkpoints.peft_format.config import CONFIG_FILE, AdapterConfig, AdapterError, AdapterFiles
+from vl_engine.checkpoints.pooling_task import find_pooling
 from vl_engine.checkpoints.processor_files import added_tokens, processor_configs, read_json, stored_templates
 from vl_engine.checkpoints.remote.hub import HubFiles
 from vl_engine.checkpoints.remote.s3 import S3Files
@@ -17,6 +18,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
 from vl_engine.layers.quantization.schemes import SCALE_SUFFIXES
 from vl_engine.models.config import ModelConfig, PixelConfig, as_served
+from vl_engine.models.pooling import MAX_IMAGE_PIXELS
 from vl_engine.models.registry import family_of, parse_config
 from vl_engine.sampling_params import NEUTRAL
 
@@ -84,6 +86,11 @@ class Checkpoint:
             overrides=settings.hf_overrides,
         )
         checkpoint.config = as_served(checkpoint.config, settings)
+        folders = checkpoint.folder, checkpoint.tokenizer_folder
+        name = checkpoint.adapter.config.base if checkpoint.adapter else settings.model
+        if pooling := find_pooling(settings.but(model=name), checkpoint.config, checkpoint.raw_config, *folders):
+            checkpoint.config = dataclasses.replace(checkpoint.config, pooling=pooling)
+            checkpoint.family = family_of(checkpoint.config)
         checkpoint._generation_overrides = settings.override_generation_config
         if max(settings.override_generation_config.get("eos_token_id") or [0]) >= checkpoint.config.vocab_size:
             raise StartupError(
@@ -94,10 +101,13 @@ class Checkpoint:
     def read_json(self, name: str) -> dict[str, Any]:
         return read_json((self.tokenizer_folder if name == "tokenizer_config.json" else self.folder) / name)
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, holding: Collection[str] | None = None) -> list[Path]:
+        """All of them, or those that hold these tensors, by the layers' names for them."""
         for whole in _WEIGHT_FILES:
             index = self.read_json(f"{whole}.index.json")
-            names = sorted(set(index["weight_map"].values())) if index else [whole]
+            files = (index.get("weight_map") or {}).items()
+            wanted = {file for name, file in files if holding is None or self.family.tensor_name(name) in holding}
+            names = sorted(wanted) if index else [whole]
             if not (missing := self._missing(names)):
                 return [self.folder / name for name in names]
             if index:
@@ -163,7 +173,8 @@ class Checkpoint:
 
     def max_pixels(self, settings: InputSettings) -> int:
         """The most that a request may ask for."""
-        return self.processor_options(settings).get("max_pixels", self.pixels.max_pixels)
+        default = MAX_IMAGE_PIXELS if self.config.pooling else self.pixels.max_pixels
+        return self.processor_options(settings).get("max_pixels", default)
 
     def processor_options(self, settings: InputSettings) -> dict[str, Any]:
         """The setting mm_processor_kwargs, as the family reads it."""

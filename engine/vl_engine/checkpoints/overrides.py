@@ -1,6 +1,7 @@
 """Applies the `hf_overrides` setting to a config.json, whichever layout each of them has."""
 
 import copy
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from vl_engine.config.declaration import suggestion
 from vl_engine.errors import StartupError
 
 _ROPE_KEYS = ("rope_scaling", "rope_parameters")  # transformers' old and new name for one thing
+_ARCHITECTURES = re.compile(r"ForConditionalGeneration|Qwen3VL\w*ForSequenceClassification")
 _ROPE_TYPE_KEYS = ("type", "rope_type")
 # The keys that count even where config.json leaves them out.
 _OPTIONAL = (
@@ -17,6 +19,8 @@ _OPTIONAL = (
     "tie_word_embeddings",
     "architectures",
     "quantization_config",
+    # vLLM's, for embeddings and reranking. Any `dimensions` is served without the last two.
+    *("classifier_from_token", "is_original_qwen3_reranker", "is_matryoshka", "matryoshka_dimensions"),
 )
 
 
@@ -29,9 +33,10 @@ def with_overrides(raw: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict
     layers = [config, config["text_config"]] if config.get("text_config") else [config]
     _check_keys(changes, {*_OPTIONAL, *(key for layer in layers for key in layer)})
     _check_keys(vision, set(config.get("vision_config") or ()))
-    if "architectures" in changes and "ForConditionalGeneration" not in str(changes["architectures"]):
+    if "architectures" in changes and not _ARCHITECTURES.search(str(changes["architectures"])):
         raise StartupError(
-            f"hf_overrides asks for {changes['architectures']}; vl-serve runs only models that generate."
+            f"hf_overrides asks for {changes['architectures']}; vl-serve runs only models that generate, "
+            "and Qwen3-VL's embedding and reranking models."
         )
     if vision:
         config["vision_config"] |= vision

@@ -21,7 +21,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineDeadError, RequestError
 from vl_engine.lora.store import check_adapter, with_adapter_defaults
 from vl_engine.planning.limits import check_split
-from vl_engine.protocol.context import room_for_answer
+from vl_engine.protocol.context import room_for_answer, too_long
 from vl_engine.protocol.messages import Abort, Failed, FileRequest, MediaFile, StepOutput, Submit
 from vl_engine.protocol.request import Failure, PixelSource, Report, Request, Update
 from vl_engine.sampling_params import RepetitionDetectionParams
@@ -148,12 +148,18 @@ class EngineClient:
         ids, params = request.prompt.token_ids, request.params
         if not ids or min(ids) < 0 or max(ids) >= self.checkpoint.config.vocab_size:
             raise RequestError("The prompt must consist of at least one token, all in the vocabulary.", "prompt")
+        if adapter := request.prompt.adapter:
+            check_adapter(adapter.name, adapter.rank, self.settings)
+        if pooling := self.checkpoint.config.pooling:
+            if params.max_tokens != 0:
+                raise RequestError(f"This model is {pooling.role}, and generates no text.", "model")
+            if len(ids) > self.info.max_model_len:
+                raise too_long(self.info.max_model_len, f"{len(ids)} tokens", "input")
+            return request
         room = room_for_answer(self.info.max_model_len, len(ids))
         if params.min_tokens > room:
             raise RequestError(f"min_tokens must be at most {room}, the context that the prompt leaves.", "min_tokens")
         new_tokens = min(params.max_tokens or 0, room)
-        if adapter := request.prompt.adapter:
-            check_adapter(adapter.name, adapter.rank, self.settings)
         if not request.choices or any(len(choice.output_ids) >= new_tokens for choice in request.choices):
             raise RequestError("The request has nothing left to generate.", "max_tokens")
         if new_tokens == params.max_tokens:
@@ -183,6 +189,11 @@ class EngineClient:
             for index, seq_id in enumerate(step.seq_ids):
                 if sequence := self._sequences.get(seq_id):  # otherwise it was aborted while this step ran
                     ready.append((sequence.deliver, self._update(sequence, step, index)))
+            for seq_id, values, report in step.pooled:
+                if sequence := self._sequences.get(seq_id):
+                    update = Update(sequence.index, [], finish_reason="stop", report=report, pooled=values)
+                    ready.append((sequence.deliver, update))
+                    self._forget(seq_id)
         for deliver, update in ready:
             _call(deliver, update)
 
@@ -221,11 +232,14 @@ class EngineClient:
             update.stop_reason = token if asked_for else None
         timings = dataclasses.replace(sequence.report.timings, generation=time.perf_counter() - sequence.first_token_at)
         update.report = dataclasses.replace(sequence.report, timings=timings)
-        del self._sequences[seq_id]
-        self._requests[sequence.request.id].remove(seq_id)
-        if not self._requests[sequence.request.id]:
-            del self._requests[sequence.request.id]
+        self._forget(seq_id)
         return update
+
+    def _forget(self, seq_id: int) -> None:
+        request_id = self._sequences.pop(seq_id).request.id
+        self._requests[request_id].remove(seq_id)
+        if not self._requests[request_id]:
+            del self._requests[request_id]
 
     def _on_file_request(self, asked: FileRequest) -> None:
         if sequence := self._sequences.get(asked.seq_id):  # otherwise the core will hear of its end, and ask another

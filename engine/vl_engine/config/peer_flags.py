@@ -231,10 +231,7 @@ _REFUSED = (
     refused("Size the KV cache with --kv-cache-memory-bytes.", "num-gpu-blocks-override= num-gpu-blocks=0"),
     refused("Choose the GPUs with CUDA_VISIBLE_DEVICES.", "device-ids="),
     refused("Turn YaRN on with --hf-overrides: see docs/migrating.md.", "rope-scaling-factor=0"),
-    refused(
-        "Only text generation is served.",
-        """task=auto|generate runner=auto|generate convert=auto|none pooler-config= override-pooler-config=""",
-    ),
+    translated("`--runner` and `--convert`", "task=", values.task),
     refused("Put these files in the model's folder.", "tokenizer= hf-config-path= model-weights=", same_as="model"),
     refused("The tokenizer comes from the model's --revision.", "tokenizer-revision=", same_as="revision"),
     refused("Checkpoints must be in transformers' format.", "tokenizer-mode=auto|slow|hf config-format=auto|hf"),

@@ -95,6 +95,15 @@ def ssl_from_environment(_: Any) -> dict[str, Any]:
     return {"ssl_keyfile": os.environ["SSL_KEYFILE"], "ssl_certfile": os.environ["SSL_CERTFILE"]}
 
 
+def task(value: Any) -> dict[str, Any]:
+    conversions = {"embed": "embed", "embedding": "embed", "score": "classify", "classify": "classify"}
+    if value in conversions:
+        return {"convert": conversions[value]}
+    if value not in ("auto", "generate"):
+        raise ValueError("must be auto, generate, embed or score")
+    return {"runner": value}
+
+
 def model_format(value: Any) -> dict[str, Any]:
     return {} if value == "hf" else {"quantization": value}
 

@@ -50,6 +50,27 @@ class EngineSettings(LoraSettings, InputSettings):
     hf_overrides: dict[str, Any] = setting(
         {}, json_object, "Changes to the checkpoint's config.json, as JSON: `rope_scaling` turns YaRN on."
     )
+    runner: str = setting(
+        "auto",
+        one_of("auto", "generate", "pooling"),
+        "`pooling` serves [embeddings or reranking](embeddings.md). `auto` tells from the checkpoint.",
+    )
+    convert: str = setting(
+        "auto",
+        one_of("auto", "embed", "classify", none="auto"),
+        "`embed` or `classify` (reranking), for a checkpoint that does not show which it is for.",
+    )
+    pooler_config: dict[str, Any] = setting(
+        {},
+        table(
+            dimensions=integer(),
+            **dict.fromkeys(("use_activation", "normalize", "apply_chat_template"), switch),
+            **dict.fromkeys(("pooling_type", "seq_pooling_type"), one_of("last")),
+            task=one_of("embed", "classify"),
+        ),
+        "Defaults for embeddings and scores, as JSON: `dimensions`, `use_activation` and `apply_chat_template`.",
+        "--override-pooler-config",
+    )
     trust_remote_code: bool = setting(False, switch, "Accepted and unused: a checkpoint's code is never run.")
     load_format: str = setting(
         "auto",

@@ -10,7 +10,7 @@ from torch import Tensor
 from vl_engine.core.sequence_table import SequenceTable
 from vl_engine.errors import EngineError, RequestError
 from vl_engine.protocol.logprobs import PromptLogprobs
-from vl_engine.protocol.messages import StepOutput
+from vl_engine.protocol.messages import Pooled, StepOutput
 from vl_engine.protocol.request import Report, Timings
 from vl_engine.protocol.stats import Counters
 from vl_engine.scheduler.scheduler import ScheduledBatch, Scheduler
@@ -29,7 +29,19 @@ class OutputProcessor:
     def process(self, batch: ScheduledBatch, result: StepResult) -> StepOutput | None:
         if result.decoded and result.prompt_logprobs:  # first, since a sequence's go with its first token
             self._add_prompt_logprobs(batch, result.prompt_logprobs)
+        if result.pooled is not None:
+            return self._add_pooled(batch, result.pooled.numpy())
         return self._add_tokens(batch, result.sampled) if result.sampled else None
+
+    def _add_pooled(self, batch: ScheduledBatch, rows: np.ndarray) -> StepOutput:
+        output = StepOutput()
+        for sequence, row in zip(batch.sampled, rows, strict=True):
+            if not np.isfinite(row).all():
+                self._fail(sequence, EngineError(_NOT_FINITE), trusted=False)
+            elif not sequence.done:
+                output.pooled.append(Pooled(sequence.seq_id, row.tobytes(), self._report(sequence)))
+                self._end(sequence)
+        return output
 
     def _add_tokens(self, batch: ScheduledBatch, sampler_output: SamplerOutput) -> StepOutput:
         tokens, finite, logprobs = sampler_output.read()

@@ -35,7 +35,7 @@ class SequenceFactory:
         # A grammar that is complete allows nothing else, so its end token always ends the answer.
         if params.structured_outputs or not params.ignore_eos:
             end_ids |= self._checkpoint.eos_token_ids
-        assert params.max_tokens, "the parameters have been resolved"
+        assert params.max_tokens is not None, "the parameters have been resolved"
         rules = None
         if params.allowed_token_ids or request.bad_word_ids:
             rules = TokenRules(self._checkpoint.config.vocab_size, params.allowed_token_ids, request.bad_word_ids)

@@ -97,8 +97,10 @@ class RankStartup:
         limits = self._limits
         if settings.max_model_len is None and self._settings.max_model_len:
             channel.report([], [shortened_context(checkpoint, self._settings)])
+        if pooling := checkpoint.config.pooling:
+            channel.report([f"The model is served as {pooling.role}. --runner and --convert choose otherwise."])
         sampler = None
-        if not tp.rank:
+        if not tp.rank and not checkpoint.config.pooling:
             sizes = checkpoint.config.vocab_size, limits.max_seqs, limits.max_model_len
             sampler = self._allocate(
                 "making the sampler", partial(Sampler, kernels[self._dtype].sampling, copier, *sizes)
@@ -130,7 +132,8 @@ class RankStartup:
             factory.prepare_for_grammars()
         executor.ping()
         proposer = None
-        if settings.enable_speculation:  # not in the warm-up, whose steps are timed as plain ones
+        # Not in the warm-up, whose steps are timed as plain ones.
+        if settings.enable_speculation and not self._checkpoint.config.pooling:
             eos_ids, vocab_size = self._checkpoint.eos_token_ids, self._checkpoint.config.vocab_size
             proposer = Speculator(settings, eos_ids, limits.max_logits, lambda: factory.tokenizer, vocab_size)
         core = make_core(send, proposer)

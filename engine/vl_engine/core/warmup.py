@@ -123,7 +123,7 @@ def measure_rates(make_core: Callable[..., EngineCore], limits: EngineLimits) ->
     """
     steps: list[tuple[StepOutput, float]] = []
     core = make_core(lambda out: steps.append((out, time.perf_counter())) if isinstance(out, StepOutput) else None)
-    rates = None
+    rates, pools = None, core.executor.model.config.pooling is not None
     for side in _TIMED_SIDES:
         image = _grey_image(core, side, side)
         grid = image.grid
@@ -132,9 +132,12 @@ def measure_rates(make_core: Callable[..., EngineCore], limits: EngineLimits) ->
         steps.clear()
         _answer(core, [(Prompt([0] * grid.tokens, (Span(0, image),)), _OPTIONS[0])], _NEW_TOKENS)
         core.scheduler.embeddings.discard(image.key)
+        for _ in range(_NEW_TOKENS - 1 if pools else 0):  # prompts of one token stand in for decodes
+            _answer(core, [(Prompt([0]), _OPTIONS[0])], 0)
         if len(steps) < _NEW_TOKENS:
             raise StartupError("A request of the warm-up failed.")
-        timings, step_s = steps[0][0].reports[0].timings, steps[-1][1] - steps[-2][1]
+        first, step_s = steps[0][0], steps[-1][1] - steps[-2][1]
+        timings = (first.pooled[0].report if pools else first.reports[0]).timings
         if side > _TIMED_SIDES[0]:
             prefill_s = max(timings.prefill - step_s, timings.prefill / 2)
             rates = step_s, prefill_s / grid.tokens, timings.encoder / image.weighted_patches
@@ -174,6 +177,8 @@ def _encode(executor: Executor, batch: EncoderBatch) -> bool:
 
 def _answer(core: EngineCore, requests: Iterable[tuple[Prompt, SamplingParams]], new_tokens: int) -> None:
     for prompt, options in requests:
+        if core.executor.model.config.pooling:
+            options, new_tokens = SamplingParams(), 0
         params = resolve(options, {}, vocab_size=1, room=new_tokens)
         core.post(Submit(Request("warm-up", prompt, params, (Choice(0, 0),)), (next(_seq_ids),)))
     while core.busy:

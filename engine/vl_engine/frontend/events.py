@@ -25,6 +25,7 @@ class PrefillInfo:
     media: list[MediaInfo]
     timings: Timings
     prompt_logprobs: PromptLogprobs | None = None
+    pooled: bytes | None = None  # see `Update.pooled`
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,9 @@ class Frontend:
 
         The prompts of different tenants share no cache entry. `while_building` lets a caller time the prompts alone.
         """
+        if pooling := self._family.config.pooling:
+            routes = "/v1/embeddings or LLM.embed" if pooling.task == "embed" else "/v1/rerank or LLM.score"
+            raise RequestError(f"This model is {pooling.role}, and generates no text. Use {routes}.", "model")
         sources: Sequence[Conversation | RawPrompt] = [inputs] if isinstance(inputs, Conversation) else inputs
         tools = inputs.tools if isinstance(inputs, Conversation) else ToolSet()
         self.builder.check_limits(params)  # first, so that what is too large by itself is named as such
@@ -233,7 +236,7 @@ class Generation:
             )
             for index, item in enumerate(prompt.media)
         ]
-        return PrefillInfo(report.cached_tokens, media, report.timings, update.prompt_logprobs)
+        return PrefillInfo(report.cached_tokens, media, report.timings, update.prompt_logprobs, update.pooled)
 
 
 def run_together(requests: Sequence[Request], stream: StreamFunction) -> AsyncGenerator[list[Update], None]:

@@ -20,7 +20,7 @@ def drop_unchanged_tables(weights: AdapterWeights, checkpoint: Checkpoint, dummy
 
 def _base_tensor(checkpoint: Checkpoint, name: str) -> Tensor | None:
     names = (name, _TABLE) if checkpoint.config.tied_embeddings else (name,)
-    stored = read_headers(checkpoint.weight_files(), checkpoint.family.tensor_name)
+    stored = read_headers(checkpoint.weight_files(holding=names), checkpoint.family.tensor_name)
     return next((read_tensor(stored[each]) for each in names if each in stored), None)
 
 

@@ -9,6 +9,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import StartupError
 from vl_engine.layers.experts.config import ExpertsConfig
 from vl_engine.layers.quantization.schemes import Quantization, requested
+from vl_engine.models.pooling import PoolingConfig
 from vl_engine.protocol.request import Grid, Resize
 
 # (width and height, min_pixels, max_pixels) -> what the model gets. It must pickle.
@@ -126,6 +127,7 @@ class ModelConfig:
     quantization: Quantization | None = None
     int8_kv_cache: bool = False
     adapters: bool = False  # whether there are slots for LoRA adapters
+    pooling: PoolingConfig | None = None  # of a model that embeds or reranks
 
     @property
     def mrope_axes(self) -> list[int]:

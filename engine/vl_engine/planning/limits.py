@@ -74,7 +74,7 @@ def decide_limits(checkpoint: Checkpoint, settings: EngineSettings, memory: Devi
     image_tokens = min(max(checkpoint.max_pixels(settings) // vision.token_side**2, 1), max_model_len)
     token_bytes = vision.outputs * config.width * _ITEM_BYTES[dtype]
     max_seqs = min(settings.max_num_seqs, step_tokens)  # so that a step has a token for every sequence
-    draft_tokens = max(max_seqs, MAX_DRAFT_TOKENS) if settings.enable_speculation else 0
+    draft_tokens = max(max_seqs, MAX_DRAFT_TOKENS) if settings.enable_speculation and not config.pooling else 0
     return EngineLimits(
         dtype=dtype,
         max_model_len=max_model_len,

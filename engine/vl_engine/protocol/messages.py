@@ -1,6 +1,7 @@
 """What an engine and its core say to each other. Each choice of a request is one sequence, with an id."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from vl_engine.protocol.logprobs import Logprobs, PromptLogprobs
 from vl_engine.protocol.request import Failure, PixelSource, Report, Request
@@ -41,6 +42,14 @@ class Ready:
     stall_timeout_s: float
 
 
+class Pooled(NamedTuple):
+    """The one result of a sequence of an embedding or a reranking model."""
+
+    seq_id: int
+    values: bytes  # see `Update.pooled`
+    report: Report
+
+
 @dataclass
 class StepOutput:
     """One step's tokens, in columns because they pickle fastest. The mappings go by index in the columns.
@@ -56,6 +65,7 @@ class StepOutput:
     ended: dict[int, bool] = field(default_factory=dict)  # True by an end token, False by length
     accepted_drafts: set[int] = field(default_factory=set)  # the tokens that a draft had guessed
     rejected_drafts: dict[int, int] = field(default_factory=dict)  # how many, at the token that the first missed
+    pooled: list[Pooled] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

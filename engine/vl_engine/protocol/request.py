@@ -175,7 +175,7 @@ AGEING_S = 30.0  # a request that has waited this long gets a turn, whatever its
 class Request:
     id: str  # unique within an engine
     prompt: Prompt
-    params: SamplingParams  # with max_tokens and the checkpoint's defaults filled in
+    params: SamplingParams  # with max_tokens and the checkpoint's defaults filled in; 0 tokens asks for `pooled`
     choices: tuple[Choice, ...]  # those not finished yet
     scheduling: SchedulingClass = SchedulingClass()
     bad_word_ids: tuple[tuple[int, ...], ...] = ()  # the tokens of each spelling of `params.bad_words`
@@ -233,6 +233,7 @@ class Update:
     rejected_drafts: int = 0
     reasoning: str = ""  # it comes before `text`
     reasoning_tokens: int = 0  # the first so many of `token_ids`
+    pooled: bytes | None = None  # in place of tokens: float32, a vector that is not normalised yet, or one logit
 
     def extend(self, later: "Update") -> None:
         """Takes in the same choice's next update."""

@@ -21,6 +21,7 @@ from vl_engine.worker.encoder_runner import EncoderRunner
 from vl_engine.worker.graphs import Capture
 from vl_engine.worker.model_runner import ModelRunner
 from vl_engine.worker.peers import Peers
+from vl_engine.worker.pooling_runner import PoolingRunner
 from vl_engine.worker.sampling.sampler import Sampler, SamplerOutput
 from vl_engine.worker.sampling.state import SampledSequence
 
@@ -45,6 +46,7 @@ class StepResult:
     encoded: bool = False
     decoded: bool = False
     sampled: SamplerOutput | None = None
+    pooled: Tensor | None = None  # in place of `sampled`, for an embedding or a reranking model: [sequences, outputs]
     prompt_logprobs: Sequence[list[Tensor]] = ()  # see `ModelRunner.take_prompt_logprobs`
 
 
@@ -58,7 +60,8 @@ class Worker:
         buffer = CollectiveBuffer(collective_buffer_bytes(model, limits), model.copier.device)
         self.adapters = AdapterRunner(model, limits)
         self.encoder_runner = EncoderRunner(model, limits, buffer, self.adapters.encoders)
-        self.model_runner = ModelRunner(model, limits, pages, self.encoder_runner.embeddings, buffer, self.adapters)
+        runner = PoolingRunner if model.config.pooling else ModelRunner
+        self.model_runner = runner(model, limits, pages, self.encoder_runner.embeddings, buffer, self.adapters)
         self.threads = CpuThreads()
         self._reserved: Tensor | None = None
 
@@ -83,7 +86,10 @@ class Worker:
     def finish(self, sampling: Sampling | None) -> StepResult:
         """Samples, and keeps the tokens on the device for the next step."""
         result, inputs = self._result, self._inputs
-        if inputs and len(inputs.logits_indices):
+        if isinstance(self.model_runner, PoolingRunner):
+            if inputs and len(inputs.logits_indices) and result.decoded:
+                result.pooled = self.model_runner.take_pooled()
+        elif inputs and len(inputs.logits_indices):
             if sampling and result.decoded:
                 result.sampled = unless_out_of_memory(partial(self._sample, inputs, sampling))
                 result.decoded = result.sampled is not None

@@ -169,7 +169,6 @@ def test_all_problems_come_in_one_message_and_only_a_close_name_is_suggested(cap
         "--speculative-algorithm eagle",
         "--chat-template-content-format string",
         "--rope-scaling-factor 2.0",
-        "--task embed",
     ],
 )
 def test_a_flag_that_could_change_an_answer_is_refused_by_name(words, capsys):

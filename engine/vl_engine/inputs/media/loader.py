@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Protocol, Self, TypeVar
 
 from PIL.TiffImagePlugin import TiffImageFile
 
@@ -44,6 +44,7 @@ from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.inputs.media.stored import StoredFile
 from vl_engine.inputs.media.timeline import VideoSampling
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
+from vl_engine.models import pooling
 from vl_engine.protocol.request import Media, PixelSource, Resize
 
 T = TypeVar("T")
@@ -114,7 +115,9 @@ class MediaLoader:
             min_pixels=min(checkpoint.pixels.min_pixels, cap),
         )
         video = dataclasses.replace(options, samples_both_ends=checkpoint.pixels.samples_both_ends)
-        if clip := checkpoint.pixels.clip:
+        if checkpoint.config.pooling:
+            options, video = _with_pooling_recipe(options, video)
+        elif clip := checkpoint.pixels.clip:
             video = dataclasses.replace(video, clip=clip, min_pixels=1)
         try:
             below_cap = {name: value for name, value in given.items() if name != "max_pixels"}
@@ -147,6 +150,12 @@ class MediaLoader:
         reader = _PromptMediaReader(self, salt, Counter(ref.kind for ref in refs))
         found = await _gather_or_cancel(map(reader.media, refs))
         return _sized(found, context, self.vision.token_side), reader.fetch_s, reader.budget.spent
+
+
+class MediaSource(Protocol):
+    """Stands in for `MediaLoader.load` where some of a prompt's media have been read already."""
+
+    async def load(self, refs: Sequence[MediaRef], context: int) -> tuple[list[list[Media]], float, int]: ...
 
 
 class MemoizedLoader:
@@ -187,6 +196,18 @@ class MemoizedLoader:
             except RequestError as error:
                 self._found[id(ref)] = copy.copy(error)  # without the traceback, which would hold the file
         self._sizes[id(ref)], self._fetch_s = reader.budget.spent, max(self._fetch_s, reader.fetch_s)
+
+
+def _with_pooling_recipe(image: MediaOptions, video: MediaOptions) -> tuple[MediaOptions, MediaOptions]:
+    """Qwen's scripts for embeddings and reranking size each frame as an image, with bounds of their own."""
+    return dataclasses.replace(image, min_pixels=min(pooling.MIN_IMAGE_PIXELS, image.cap)), dataclasses.replace(
+        video,
+        min_pixels=min(pooling.MIN_FRAME_PIXELS, video.cap),
+        max_frame_pixels=pooling.MAX_FRAME_PIXELS,
+        fps=pooling.VIDEO_FPS,
+        max_frames=pooling.MAX_FRAMES,
+        rounds_frames_down=True,
+    )
 
 
 def _sized(found: Sequence[list[Media] | _UnsizedVideo], context: int, token_side: int) -> list[list[Media]]:

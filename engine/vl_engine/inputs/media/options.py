@@ -70,6 +70,7 @@ class MediaOptions:
     max_frame_pixels: int  # the model's default for a video's frame
     clip: ClipLimits | None = None  # the model's, for a video
     samples_both_ends: bool = False  # the model's: see `PixelConfig`
+    rounds_frames_down: bool = False  # to whole pairs even then, as qwen-vl-utils does
     temporal_patch_size: int = 1  # the model's
     cap: int  # the server's max_pixels
     frame_cap: int = 768  # the server's max_video_frames

@@ -122,6 +122,8 @@ class Timeline:
             wanted, options.max_frames or max_frames, max_frames, len(self.timestamps) if self.constant_rate else wanted
         )
         pair = options.temporal_patch_size
+        if options.rounds_frames_down and count > pair:
+            count -= count % pair
         if options.samples_both_ends:
             indices = self._end_to_end(min(count, max_frames - max_frames % pair))
             indices += indices[-1:] * (-len(indices) % pair)

@@ -17,7 +17,7 @@ from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
-from vl_engine.inputs.media.loader import MediaLoader, MemoizedLoader
+from vl_engine.inputs.media.loader import MediaLoader, MediaSource, MemoizedLoader
 from vl_engine.inputs.prompts.conversation import AutoTruncation, Conversation, ToolSet
 from vl_engine.inputs.prompts.history import build_newest, most_messages
 from vl_engine.inputs.prompts.messages import read_messages
@@ -131,7 +131,7 @@ class PromptBuilder:
 
         Different tenants or salts share no cache entry, and different end users only the pages of `opening`.
         """
-        salt = _salt(tenant, source.cache_salt, source.end_user)
+        salt = cache_salt_of(tenant, source.cache_salt, source.end_user)
         media_salt = salt + adapter.vision_digest if adapter else salt
         build = partial(self._build, salt=media_salt, truncation=truncation)
         if isinstance(source, Conversation) and source.auto_truncation:
@@ -144,7 +144,9 @@ class PromptBuilder:
         prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter)
         if isinstance(source, Conversation) and source.end_user:
             shared = await asyncio.to_thread(self._shared_tokens, source, prompt)
-            return dataclasses.replace(prompt, shared_tokens=shared, shared_salt=_salt(tenant, source.cache_salt))
+            return dataclasses.replace(
+                prompt, shared_tokens=shared, shared_salt=cache_salt_of(tenant, source.cache_salt)
+            )
         return prompt
 
     def _shared_tokens(self, conversation: Conversation, prompt: Prompt) -> int:
@@ -162,7 +164,7 @@ class PromptBuilder:
         source: Conversation | RawPrompt,
         salt: bytes,
         truncation: Truncation | None,
-        memo: MemoizedLoader | None = None,
+        memo: MediaSource | None = None,
     ) -> Prompt:
         """`salt` enters the media's keys."""
         if isinstance(source, Conversation):
@@ -197,7 +199,7 @@ class PromptBuilder:
         """
         self.check_limits(params)
         constraint = params.structured_outputs
-        salt = _salt(tenant, cache_salt, end_user if constraint and not constraint.json_object else "")
+        salt = cache_salt_of(tenant, cache_salt, end_user if constraint and not constraint.json_object else "")
         if tools and tools.definitions:
             constraint = await asyncio.to_thread(tool_constraint, tools, constraint, self._settings)
         if constraint is None:
@@ -277,7 +279,7 @@ class PromptBuilder:
         salt: bytes,
         param: str,
         truncation: Truncation | None,
-        memo: MemoizedLoader | None = None,
+        memo: MediaSource | None = None,
     ) -> Prompt:
         self._check_length(len(token_ids), param)
         if not source.media:
@@ -362,7 +364,7 @@ def _refuse_tools(family: str, conversation: Conversation, tools: ToolSet) -> No
         raise RequestError(message, "tools" if tools.definitions else "messages")
 
 
-def _salt(tenant: str, cache_salt: str | None, end_user: str = "") -> bytes:
+def cache_salt_of(tenant: str, cache_salt: str | None, end_user: str = "") -> bytes:
     salt = "" if cache_salt is None else as_text(cache_salt, "cache_salt")
     scope = [tenant, salt, end_user]
     return hashlib.sha256(json.dumps(scope).encode()).digest() if any(scope) else b""

@@ -77,7 +77,7 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     content = raw.get("content", "" if role == "assistant" or parts else None)
     if isinstance(content, list | tuple):
         for index, part in enumerate(content):
-            parts += _parts(part, options, media, f"{param}.content[{index}]")
+            parts += read_parts(part, options, media, f"{param}.content[{index}]")
     elif isinstance(content, str):
         parts += _text(content, f"{param}.content")
     else:
@@ -108,14 +108,18 @@ def _text(value: Any, param: str) -> list[ContentPart]:
 def _listed_image(image: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:
     """An item of a message's `images`, where Ollama's clients put base64. Those come before the message's text."""
     if isinstance(image, dict):
-        return _parts(image, defaults, media, param)
-    if isinstance(image, str) and not scheme_of(image) and "." not in image[:_LONGEST_PATH]:
-        image = _BASE64 + image
-    media.append(MediaRef.of("image", image, defaults.image, param))
+        return read_parts(image, defaults, media, param)
+    media.append(MediaRef.of("image", with_base64_scheme(image), defaults.image, param))
     return [{"type": "image"}]
 
 
-def _parts(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:
+def with_base64_scheme(source: Any) -> Any:
+    """Bare base64 as a data URL. A URL or a path stays as it is."""
+    is_bare = isinstance(source, str) and not scheme_of(source) and "." not in source[:_LONGEST_PATH]
+    return _BASE64 + source if is_bare else source
+
+
+def read_parts(raw: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:
     """One that has both a file and text is read as two, with the file first, as in Qwen's training."""
     part = {"text": raw} if isinstance(raw, str) else as_object(raw, param)
     name = str(part.get("type", ""))

@@ -40,6 +40,7 @@ class QwenFamily(ModelFamily):
         """Undoes the renaming that transformers 4.52 brought."""
         if stored.endswith("rotary_emb.inv_freq"):
             return None
+        stored = re.sub(r"^language_model\.(?=layers|embed_tokens|norm)", "model.", stored)  # saved without its head
         return stored.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
 
     def transformers_name(self, name: str) -> str:

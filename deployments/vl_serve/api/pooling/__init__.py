@@ -1,0 +1,1 @@
+"""Embeddings and reranking, in the forms of OpenAI, vLLM, Cohere and Jina."""

@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from vl_kernels.selection.candidates import KernelCandidate
 
 FOLDER = Path(__file__).with_name("planted")  # for PYTHONPATH
 FATAL_SEED = 666
+CACHE_ROOM = 2**30  # what `measured_card` leaves for the KV cache on its fullest rank
 
 
 def recorder():
@@ -62,6 +64,42 @@ def poisoning_kernel():
 def no_working_kernel():
     broken = KernelCandidate("reference", f"{__name__}:not_finite", capturable=True)
     table.OPERATIONS["swiglu"] = dataclasses.replace(table.OPERATIONS["swiglu"], reference=broken, candidates=())
+
+
+def refused_segments():
+    """A driver on which any allocation fails if the segments are expandable."""
+    import torch
+
+    def refuse(*_, **__):
+        raise RuntimeError("CUDA driver error: operation not supported")
+
+    import vl_engine.core.startup  # noqa: F401  (so that the first allocation is the rank's own)
+
+    if "expandable_segments:True" in os.environ.get("PYTORCH_ALLOC_CONF", ""):
+        torch.empty = refuse
+
+
+def measured_card():
+    """The CPU passes for a card of 8 GiB with graphs, on which the warm-up takes far more than was planned."""
+    from vl_engine.core import startup
+    from vl_engine.planning.limits import DeviceMemory
+    from vl_engine.protocol.prefix import PAGE_SIZE
+    from vl_engine.worker import devices, graphs
+    from vl_kernels import ALL_GRAPHS
+
+    cache_bytes, make_worker = weakref.WeakKeyDictionary(), startup.Worker
+
+    def noted_worker(model, limits, pages, *others):
+        assert not cache_bytes, "the warm-up's worker still holds its memory"
+        worker = make_worker(model, limits, pages, *others)
+        cache_bytes[worker.model_runner] = pages * PAGE_SIZE * model.decoder.kv_token_bytes(model.dtype)
+        return worker
+
+    room = CACHE_ROOM * (1 if sys.orig_argv[-1].endswith("rank 1") else 2)
+    startup.Worker, startup.capturable_graphs = noted_worker, lambda *_: ALL_GRAPHS
+    graphs.capture_for = lambda device: lambda run: run
+    devices.device_memory = lambda *_: DeviceMemory(on_gpu=True, total=2**33, free=2**33)
+    devices.reset_peak, devices.free_at_peak = lambda _: None, lambda _: room - sum(cache_bytes.values())
 
 
 def fatal_seed():

@@ -15,16 +15,13 @@ from vl_engine.demo.drawings import example
 
 TOKENS = 16
 GRAPH_KINDS = ("decode", "mixed", "vision")
-# With `auto` every setting is the default, and the KV cache takes most of the card. Other engines fit in the rest.
+# The engines start at once, so none may size its cache by the memory that is free.
 _SMALL = {"kv_cache_memory_bytes": 2**26, "mm_embedding_cache_bytes": 2**24}
 
 
 def run(size: Size) -> Results:
     with ThreadPoolExecutor() as pool:  # most of a first start is compilation, on one core
-        starts = {
-            dtype: pool.submit(ProbedLLM, "demo", size, dtype=dtype, **({} if dtype == "auto" else _SMALL))
-            for dtype in size.demo_dtypes
-        }
+        starts = {dtype: pool.submit(ProbedLLM, "demo", size, dtype=dtype, **_SMALL) for dtype in size.demo_dtypes}
         oracle = Oracle(Checkpoint("demo").folder)
         references = [oracle.answer(messages, TOKENS) for messages in _conversations()]
         yield from independently(**{dtype: _check(dtype, start, references) for dtype, start in starts.items()})

@@ -35,11 +35,13 @@ def _measure(llm: ProbedLLM, size: Size) -> Results:
     yield "image_first_token", {"seconds": seconds, "timings": asdict(update.report.timings)}
 
     for name, batch in (("short_batch", size.short_batch), ("long_batch", size.long_batch)):
-        before = llm.in_rank(RankProbe.counters).preemptions
+        before = llm.in_rank(RankProbe.counters)
         updates = list(llm.updates([llm.text(batch.prompt) for _ in range(batch.requests)], batch.output))
         tokens = sum(len(update.token_ids) for _, _, update in updates)
         result = {"ok": tokens == batch.requests * batch.output, "seconds": updates[-1][0], **batch._asdict()}
-        yield name, result | {"preemptions": llm.in_rank(RankProbe.counters).preemptions - before}
+        after = llm.in_rank(RankProbe.counters)
+        counts = {"steps": after.steps - before.steps, "preemptions": after.preemptions - before.preemptions}
+        yield name, result | counts | {"kv_tokens": llm.info.kv_tokens}
 
 
 def time_per_token(llm: ProbedLLM, batch: Batch, **options: Any) -> float:

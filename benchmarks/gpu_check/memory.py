@@ -3,6 +3,8 @@
 import time
 from typing import Any
 
+import torch
+
 from benchmarks.gpu_check.peak_memory import MemoryReading
 from benchmarks.gpu_check.probe import RankProbe
 from benchmarks.gpu_check.probed_llm import GREEDY, ProbedLLM, full_size_llm
@@ -21,7 +23,7 @@ def run(size: Size) -> Results:
 
 def measure(llm: ProbedLLM) -> Results:
     limits, plan, on_gpu = llm.findings.limits, llm.findings.plan, llm.info.device != "cpu"
-    yield "plan", {"weights": plan.weights, "working": plan.working, "overhead": plan.overhead, "kv": plan.kv}
+    yield "plan", {"weights": plan.weights, "working": plan.working, "overhead": plan.overhead, "kv": plan.cache}
 
     image = llm.largest_image()
     yield "vision_peak", beside_plan(*llm.in_rank(_vision_peak, image.media[0]), on_gpu)
@@ -41,8 +43,10 @@ def measure(llm: ProbedLLM) -> Results:
     complete = all(len(answer) == OUTPUT for answer in answers)
     yield "full_load", {"ok": complete and not discarded, "requests": len(prompts), "out_of_memory": discarded}
 
+    yield "host", llm.in_rank(_pinned_memory)
+
     # Only the warm-up stands in for a full embedding cache, so its peak may be the higher.
-    tensors = plan.weights + plan.working + plan.kv
+    tensors = plan.weights + plan.working + plan.cache
     for name, peak in ("warm_up", llm.in_rank(_warm_up_peak)), ("full_load", llm.in_rank(read_peak)):
         yield f"{name}_tensors_peak", beside_plan(peak.tensors, tensors, on_gpu)
         yield f"{name}_whole_peak", beside_plan(peak.whole, tensors + plan.overhead, on_gpu)
@@ -60,6 +64,12 @@ def reset_peak(probe: RankProbe) -> int:
 
 def read_peak(probe: RankProbe) -> MemoryReading:
     return probe.memory.read()
+
+
+def _pinned_memory(probe: RankProbe) -> dict[str, int]:
+    """After the largest image: torch gives none of it back."""
+    on_gpu = probe.worker.model.copier.device.type == "cuda"
+    return {"pinned_bytes": torch.cuda.host_memory_stats()["allocated_bytes.current"] if on_gpu else 0}
 
 
 def _warm_up_peak(probe: RankProbe) -> MemoryReading:

@@ -18,7 +18,7 @@ from benchmarks.gpu_check.sizes import StepLoad
 from vl_engine.core import startup
 from vl_engine.core.loop import EngineCore
 from vl_engine.planning.limits import EngineLimits
-from vl_engine.planning.memory import MemoryPlan, plan_memory
+from vl_engine.planning.memory import MemoryPlan
 from vl_engine.protocol.stats import Counters
 from vl_engine.protocol.step import StepInputs
 from vl_engine.scheduler.budget import TokenBudget
@@ -116,7 +116,7 @@ class RankProbe:
 
 
 class ProbedStartup(startup.RankStartup):
-    def start_worker(self) -> Worker:
+    def start_worker(self, *arguments: Any) -> Worker:
         if self._device.type == "cpu":
             _install_cpu_stand_ins()
         self._trials: list[KernelTrial] = []
@@ -133,12 +133,11 @@ class ProbedStartup(startup.RankStartup):
             return seconds
 
         self._channel.report_trials, all_reduce.seconds_of = note_trials, note_seconds
-        return super().start_worker()
+        return super().start_worker(*arguments)
 
     def start_core(self, *arguments: Any) -> tuple[EngineCore, Any]:
         core, ready = super().start_core(*arguments)
-        plan = plan_memory(self._checkpoint, self._settings, self._memory)
-        probe = RankProbe(core, StartupFindings(self._limits, plan, self._trials, self._all_reduce_times))
+        probe = RankProbe(core, StartupFindings(self._limits, self.plan(), self._trials, self._all_reduce_times))
         listener = Listener(str(self._assignment.rendezvous.with_name(SOCKET)), "AF_UNIX")
         threading.Thread(target=probe.serve, args=(listener,), daemon=True).start()
         return core, ready
@@ -156,9 +155,6 @@ def _install_cpu_stand_ins() -> None:
     """A "replay" runs the captured function again, on the graph's padded buffers, which any kernel allows."""
     from testbed import plants
 
-    capture_and_check = startup.capture_and_check_graphs
     graphs.capture_for = lambda device: lambda run: run
-    startup.capture_and_check_graphs = lambda worker, capture, _, channel: capture_and_check(
-        worker, capture, ALL_GRAPHS, channel
-    )
+    startup.capturable_graphs = lambda kernels, dtype: ALL_GRAPHS
     plants.one_shot()

@@ -31,6 +31,7 @@ STAGES = {
     "tensor_parallel": CheckStage("memory", 70),
     # The ways to do less work for the same answers.
     "speculation": CheckStage("savings", 40, "7B"),
+    "resize": CheckStage("savings", 5),
     # Each kernel beside torch's, and the engine beside transformers.
     "kernel_times": CheckStage("kernels", 25),
     "generate": CheckStage("kernels", 50),
@@ -39,4 +40,5 @@ STAGES = {
     "quantized_engine": CheckStage("quantized", 150),
     # The other model families.
     "qwen3": CheckStage("models", 200),
+    "pooling": CheckStage("models", 150),
 }

@@ -135,8 +135,11 @@ class EngineSettings(LoraSettings, InputSettings):
         "A patch of an image above 4,096 patches counts for more, as attention makes it cost more. "
         "Default: four times the default token budget.",
     )
-    gpu_memory_utilization: float = setting(
-        0.9, number(at_most=1), "The share of a GPU's memory for weights, activations and caches together."
+    gpu_memory_utilization: float | None = setting(
+        None,
+        number(at_most=1),
+        "The share of a GPU's memory for weights, activations and caches together. Default: one request of full "
+        "length must fit in 0.9, and the KV cache then takes all that the warm-up leaves free, less 256 MiB.",
     )
     cache_max_entry_count: float | None = setting(
         None,

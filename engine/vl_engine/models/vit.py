@@ -15,9 +15,9 @@ from vl_engine.layers.norm import LayerNorm, RMSNorm
 from vl_engine.models.config import ModelConfig, PixelConfig, VisionConfig
 from vl_engine.models.interfaces import VisionEncoder
 
-# The layers that widen each patch take this many at a time: enough for full-speed products, and an eighth of the
-# largest image.
-CHUNK_PATCHES = 8192
+# The layers that widen each patch take this many at a time: a 1080p image whole, which saves copying its chunks'
+# results together, and under a fifth of the largest image.
+CHUNK_PATCHES = 12288
 
 
 class Normaliser:

@@ -1,6 +1,6 @@
 """Divides a rank's memory between weights, working memory and the cache. `vl-serve plan` and start-up share it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -17,6 +17,9 @@ from vl_engine.protocol.prefix import PAGE_SIZE, pages_for
 # The CUDA context, the libraries' code and workspaces, the graphs' executables and the ViT's layout cache.
 GPU_OVERHEAD = GIB
 _NCCL_BUFFERS = GIB // 2
+# Where no setting sizes the KV cache: the share of the card in which the model and one request of full length must fit,
+# and what then stays free at the warm-up's peak, for the code that the driver loads later.
+_DEFAULT_SHARE, GPU_MARGIN = 0.9, 256 * 2**20
 CPU_KV_BYTES = 4 * GIB  # and as much again for recurrent states
 _SPARE_SLOTS = 2  # beside one for each running sequence, so that a checkpoint can always be read and another saved
 _SLOTS_A_SEQUENCE, _ENOUGH_SLOTS = 4, 32  # where memory allows. Those that no sequence runs in hold checkpoints
@@ -34,6 +37,12 @@ class MemoryPlan:
     context: int  # tokens
     state_slot: int = 0  # for one sequence's recurrent state, or one checkpoint
     wanted_slots: int = 0
+    extra_kv: int = 0  # for more pages. Only the warm-up can tell how many, so no context or batch size counts on them
+
+    @property
+    def cache(self) -> int:
+        """The pages and the states."""
+        return max(self.kv + self.extra_kv, 0)
 
     @property
     def state_slots(self) -> int:
@@ -49,7 +58,7 @@ class MemoryPlan:
 
     @property
     def pages(self) -> int:
-        return max(self.kv - self.state_slots * self.state_slot, 0) // self.kv_token // PAGE_SIZE
+        return max(self.cache - self.state_slots * self.state_slot, 0) // self.kv_token // PAGE_SIZE
 
     @property
     def request_bytes(self) -> int:
@@ -78,7 +87,7 @@ class MemoryPlan:
         return (
             f"weights {self.weights / GIB:.2f} GiB, working memory {self.working / GIB:.2f} GiB, "
             f"overhead {self.overhead / GIB:.2f} GiB, "
-            f"KV cache {max(self.kv - states, 0) / GIB:.2f} GiB ({self.pages * PAGE_SIZE:,} tokens)"
+            f"KV cache {max(self.cache - states, 0) / GIB:.2f} GiB ({self.pages * PAGE_SIZE:,} tokens)"
         ) + (f", recurrent states {states / GIB:.2f} GiB ({self.state_slots:,} slots)" if states else "")
 
 
@@ -108,8 +117,16 @@ def plan_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: Device
     else:
         overhead = GPU_OVERHEAD + (_NCCL_BUFFERS if ranks > 1 else 0)
         available = memory.free - weights - working - overhead
-        kv = int(memory.total * settings.gpu_memory_utilization) - weights - working - overhead
+        kv = int(memory.total * (settings.gpu_memory_utilization or _DEFAULT_SHARE)) - weights - working - overhead
         if settings.cache_max_entry_count:
             kv = int((memory.free - weights) * settings.cache_max_entry_count)
     kv = min(settings.kv_cache_memory_bytes or kv, available)
-    return MemoryPlan(weights, working, overhead, kv_token, kv, limits.max_model_len, slot, slots)
+    plan = MemoryPlan(weights, working, overhead, kv_token, kv, limits.max_model_len, slot, slots)
+    if plan.fits and sizes_cache_by_warm_up(settings, memory):
+        return replace(plan, extra_kv=max(available - GPU_MARGIN - kv, 0))
+    return plan
+
+
+def sizes_cache_by_warm_up(settings: EngineSettings, memory: DeviceMemory) -> bool:
+    is_set = settings.gpu_memory_utilization or settings.cache_max_entry_count or settings.kv_cache_memory_bytes
+    return memory.on_gpu and not is_set

@@ -19,10 +19,13 @@ def working_bytes(model: VisionLanguageModel, limits: EngineLimits, graphs: bool
     sampler_state = sampler_bytes(vocab_size, 0, limits.max_seqs, limits.max_model_len)
     sampling = sampler_bytes(vocab_size, limits.max_logits, limits.max_seqs, limits.max_model_len) - sampler_state
     sampling += limits.max_logits * vocab_size * dtype.itemsize  # the logits
+    scoring = scoring_bytes(model, limits)
+    if model.config.pooling:  # it has hidden states in float32 in place of logits, and no sampler
+        sampler_state, sampling, scoring = 0, limits.max_logits * model.config.width * 8, 0
     prefill = model.decoder.peak_bytes(limits.step_tokens, dtype) + limits.step_tokens * limits.embedding_token_bytes
     prefill += prefill_workspace_bytes(kernel_shapes(model), limits.step_tokens)
     resting = model.vision.resting_bytes(limits.encoder_patches, dtype)
-    peak = max(encoder_peak_bytes(model, limits), resting + max(prefill, sampling, scoring_bytes(model, limits)))
+    peak = max(encoder_peak_bytes(model, limits), resting + max(prefill, sampling, scoring))
     lasting = sampler_state + limits.embedding_bytes + collective_buffer_bytes(model, limits)
     lasting += limits.max_logits * model.decoder.journal_row_bytes(dtype)
     return peak + lasting + adapter_bytes(model, limits) + graphs * _graph_bytes(model, limits)
@@ -34,9 +37,21 @@ def adapter_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
         return 0
     dtype, rank = _dtype(limits), limits.adapter_rank
     layouts = [layer.lora_layout(on_gpu=True) for layer in model.decoder.lora_layers()]
-    decoder, vision = sum(each.values(rank) for each in layouts) * dtype.itemsize, vision_slot_bytes(model, rank, dtype)
-    rows, parts = max(limits.step_tokens, limits.encoder_patches), max(len(each.widths) for each in layouts)
-    return limits.adapter_slots * (decoder + vision) + lora_workspace_bytes(rank, parts, rows)
+    factors = limits.adapter_slots * sum(each.values(rank) for each in layouts) * dtype.itemsize
+    return factors + _used_adapter_bytes(model, limits)
+
+
+def beyond_warm_up_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
+    """What the warm-up's peak leaves out: adapters in use, and a vendor's copy of a long context."""
+    return _used_adapter_bytes(model, limits) + prefill_workspace_bytes(kernel_shapes(model), limits.step_tokens)
+
+
+def _used_adapter_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
+    if not limits.adapter_slots:
+        return 0
+    parts = max(len(layer.lora_layout(on_gpu=True).widths) for layer in model.decoder.lora_layers())
+    workspace = lora_workspace_bytes(limits.adapter_rank, parts, max(limits.step_tokens, limits.encoder_patches))
+    return limits.adapter_slots * vision_slot_bytes(model, limits.adapter_rank, _dtype(limits)) + workspace
 
 
 def scoring_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:

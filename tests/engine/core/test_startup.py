@@ -13,6 +13,10 @@ from vl_engine import LLM, StartupError
 from vl_engine.client import supervisor
 from vl_engine.config.settings import EngineSettings
 from vl_engine.core.warmup import warm_up
+from vl_engine.layers.parallel import TensorParallelRank
+from vl_engine.planning.memory import GPU_MARGIN, unloaded_model
+from vl_engine.planning.working_memory import beyond_warm_up_bytes
+from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.worker.devices import claim_device
 
 MESSAGES = [user(picture(1, 140, 84), "What is this?")]
@@ -81,13 +85,37 @@ def test_asking_for_a_gpu_that_torch_cannot_use_names_the_build():
         claim_device(EngineSettings(model="unused", device="cuda"), 0)
 
 
-def test_segments_are_expandable_unless_the_user_configures_the_allocator(monkeypatch):
+def test_segments_are_expandable_unless_under_wsl_or_the_user_configures_the_allocator(monkeypatch):
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         monkeypatch.delenv(name, raising=False)
     assert supervisor.rank_environment()["PYTORCH_ALLOC_CONF"] == "expandable_segments:True"
     assert supervisor.rank_environment()["NCCL_GRAPH_REGISTER"] == "0"
+    with monkeypatch.context() as wsl:
+        wsl.setattr("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+        assert "PYTORCH_ALLOC_CONF" not in supervisor.rank_environment()
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64")
     assert "PYTORCH_ALLOC_CONF" not in supervisor.rank_environment()
+
+
+@pytest.mark.slow
+def test_the_ranks_start_again_without_expandable_segments_if_the_driver_refuses_them(tiny_checkpoint, plant):
+    plant("refused_segments")
+    with LLM(str(tiny_checkpoint), device="cpu") as llm:
+        assert llm._engine.info.kernel_fallbacks == (("allocator", "expandable_segments"),)
+
+
+@pytest.mark.slow
+def test_the_cache_takes_what_the_warm_up_leaves_on_the_fullest_rank_less_the_margin(tiny_checkpoint, plant):
+    plant("measured_card")
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_num_batched_patches": 256, "max_model_len": 256}
+    with LLM(str(tiny_checkpoint), device="cpu", tensor_parallel_size=2, **sizes) as llm:
+        (result,) = llm.chat([MESSAGES], greedy(), use_tqdm=False)
+        tokens = llm._engine.info.kv_tokens
+    alone = Harness(tiny_checkpoint, **sizes)
+    assert result.outputs[0].token_ids == alone.answer(MESSAGES).token_ids
+    rank = unloaded_model(alone.checkpoint.config, TensorParallelRank(0, 2))
+    room = plants.CACHE_ROOM - GPU_MARGIN - beyond_warm_up_bytes(rank, alone.limits)
+    assert 0 <= room // rank.decoder.kv_token_bytes(torch.float32) - tokens < PAGE_SIZE
 
 
 def test_the_attention_backend_takes_vllms_spellings():

@@ -36,7 +36,7 @@ def test_the_7b_has_its_known_sizes_and_floors(published):
     checkpoint, measured_h100 = published(7), Gpu(0, 3.0e12, 798e12)
     found = plan_memory(checkpoint, settings(), card("h100"))
     assert (found.kv_token, found.weights) == (57_344, 16_584_333_312)
-    assert found.weights + found.working + found.kv < 0.9 * GPUS["h100"].memory
+    assert found.weights + found.working + found.overhead + found.cache == GPUS["h100"].memory - 256 * 2**20
     assert decode_seconds(checkpoint.config, measured_h100, 1) == pytest.approx(4.7e-3, rel=0.01)
     assert first_token_seconds(checkpoint.config, measured_h100, 1, full_hd(checkpoint)) == pytest.approx(
         66e-3, rel=0.02
@@ -45,10 +45,10 @@ def test_the_7b_has_its_known_sizes_and_floors(published):
 
 def test_each_way_to_size_the_cache_has_its_own_meaning(published):
     def kv(**values):
-        return plan_memory(published(7), settings(**values), card("h100")).kv
+        return plan_memory(published(7), settings(**values), card("h100")).cache
 
     total = GPUS["h100"].memory
-    assert kv() - kv(gpu_memory_utilization=0.5) == pytest.approx(0.4 * total, abs=2)
+    assert kv(gpu_memory_utilization=0.9) - kv(gpu_memory_utilization=0.5) == pytest.approx(0.4 * total, abs=2)
     assert kv(cache_max_entry_count=0.5) == (total - 16_584_333_312) // 2
     assert kv(kv_cache_memory_bytes="2GiB", gpu_memory_utilization=0.1) == 2 * GIB
 

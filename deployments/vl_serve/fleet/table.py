@@ -154,9 +154,8 @@ class RoutingTable:
         """Counts an untried replica as the fastest, or one that started in a slow moment would never get work."""
         if not (columns := [self._replicas[name].column for name in self.untried if name in self._replicas]):
             return load
-        rates = {
-            name: getattr(load, name).copy() for name in ("step_s", "patch_s", "prefill_token_s", "decode_token_s")
-        }
+        names = "step_s", "patch_s", "prefill_token_s", "decode_token_s", "growth_s"
+        rates = {name: getattr(load, name).copy() for name in names}
         for rate in rates.values():
             rate[columns] = (rate + self._excluded).min()
         return load._replace(**rates)

@@ -1,9 +1,9 @@
 """Learns what work costs on this device from the steps that run."""
 
 from vl_engine.models.config import ModelConfig
-from vl_engine.planning.floors import decode_seconds, encoder_flops, prefill_flops
+from vl_engine.planning.floors import decode_seconds, encoder_flops, prefill_flops, step_growth
 from vl_engine.planning.gpus import Gpu
-from vl_engine.protocol.stats import Rates
+from vl_engine.protocol.stats import Rates, growth
 from vl_engine.scheduler.drafts.proposer import StepCost
 
 # Only first guesses: the warm-up's timings, or else the first few steps, replace them.
@@ -35,17 +35,34 @@ class LinearCost:
             self._evidence[index] += part / predicted
 
 
+class DecoderCost(LinearCost):
+    """The rates of a step, of a prompt token, of a decode, and of the weights that further tokens read."""
+
+    def __init__(self, *rates: float, growth_rate: float) -> None:
+        super().__init__(*rates)
+        self.growth_rate = growth_rate
+
+    def observe(self, seconds: float, *amounts: float) -> None:
+        """The amounts are those of the first three."""
+        _, prefill_tokens, decode_tokens = amounts
+        super().observe(seconds, *amounts, growth(max(prefill_tokens + decode_tokens, 1), self.growth_rate))
+
+
 class RateEstimator:
     def __init__(self, config: ModelConfig, on_gpu: bool, ranks: int, overlap: bool = False) -> None:
         self._wait_s = self._first_wait_s = _WAIT_S if overlap else 0.0  # without overlap every step waits
         device, sample = _SOME_GPU if on_gpu else _SOME_CPU, config.vision.grid(1, config.vision.frame_size(32, 32))
         token_s = prefill_flops(config, sample.tokens) / sample.tokens / device.flops / ranks
         step_s = _LAUNCH_S + decode_seconds(config, device, ranks)
+        growth_s, self._growth_rate = step_growth(config, device, ranks)
+        self._growth_steps = growth_s / step_s
         self.start_from(step_s, token_s, encoder_flops(config, sample) / sample.patches / device.flops)
 
     def start_from(self, step_s: float, prefill_token_s: float, patch_s: float) -> None:
         decode_token_s = 2 * prefill_token_s + step_s / 100
-        self.decoder = LinearCost(step_s, prefill_token_s, decode_token_s)
+        self.decoder = DecoderCost(
+            step_s, prefill_token_s, decode_token_s, self._growth_steps * step_s, growth_rate=self._growth_rate
+        )
         self.encoder = LinearCost(_LAUNCH_S, patch_s)
 
     def observe_wait(self, seconds: float | None, sequences: int) -> None:
@@ -57,10 +74,11 @@ class RateEstimator:
             self._wait_s += _SLOWEST_LEARNING * (each_s - self._wait_s)
 
     def step_cost(self, sequences: int) -> StepCost:
-        step_s, _, decode_token_s = self.decoder.rates
-        return StepCost(step_s, decode_token_s, self._wait_s * (_STEP_AS_SEQUENCES + sequences))
+        step_s, _, decode_token_s, growth_s = self.decoder.rates
+        wait_s = self._wait_s * (_STEP_AS_SEQUENCES + sequences)
+        return StepCost(step_s, decode_token_s, wait_s, growth_s, self._growth_rate)
 
     @property
     def rates(self) -> Rates:
-        step_s, prefill_token_s, decode_token_s = self.decoder.rates
-        return Rates(step_s, self.encoder.rates[1], prefill_token_s, decode_token_s)
+        step_s, prefill_token_s, decode_token_s, growth_s = self.decoder.rates
+        return Rates(step_s, self.encoder.rates[1], prefill_token_s, decode_token_s, growth_s, self._growth_rate)

@@ -11,7 +11,7 @@ from vl_engine.errors import StartupError
 from vl_engine.lora.store import with_adapter_defaults
 from vl_engine.models.config import ModelConfig
 from vl_engine.planning.context import with_fitting_context
-from vl_engine.planning.floors import decode_seconds, first_token_seconds
+from vl_engine.planning.floors import decode_seconds, first_token_seconds, step_growth
 from vl_engine.planning.gpus import Gpu, find_gpu
 from vl_engine.planning.limits import GIB, DeviceMemory, check_split, valid_sizes
 from vl_engine.planning.memory import MemoryPlan, plan_memory
@@ -21,6 +21,7 @@ from vl_engine.protocol.request import Grid
 
 _CARD_SIZES = (8, 12, 16, 24, 32, 40, 48, 80, 96, 141, 180)  # GB, as cards are sold
 _NODE_GPUS = 8
+_BATCH = 32  # for the floor of a step in which many tokens read more weights than one does
 _ROOMY_IMAGES = 32  # a cache that holds fewer 1080p images than this keeps batches too small to fill the GPUs
 
 
@@ -95,6 +96,7 @@ class Plan:
             "max_num_seqs": option.max_seqs,
             "images_1080p": option.images,
             "token_floor_s": decode_seconds(config, card, size) if card.bandwidth else None,
+            "batch_32_floor_s": decode_seconds(config, card, size, _BATCH) if card.bandwidth else None,
             "first_token_floor_s": first_token_seconds(config, card, size, option.image) if card.bandwidth else None,
         }
 
@@ -215,7 +217,9 @@ def _precision(config: ModelConfig) -> str:
 
 
 def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_context: bool) -> list[str]:
-    floors = ("Token floor", "1080p first token") if card.bandwidth else ()
+    batches = (1, _BATCH) if card.bandwidth and step_growth(config, card, 1)[0] else (1,)
+    names = ("Token floor", *(f"At batch {batch}" for batch in batches[1:]), "1080p first token")
+    floors = names if card.bandwidth else ()
     context, states = ("Context",) if with_context else (), ("States", "Batch") if config.recurrent_layers else ()
     rows = [("Ranks", "Replicas", "Weights/rank", *context, "KV tokens", "1080p images", *states, *floors, "")]
     for option in options:
@@ -223,7 +227,7 @@ def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_cont
         verdict = "" if option.memory.fits else "context does not fit" if option.kv_tokens else "does not fit"
         if card.bandwidth:
             floors = (
-                f"{decode_seconds(config, card, size) * 1000:.1f} ms",
+                *(f"{decode_seconds(config, card, size, batch) * 1000:.1f} ms" for batch in batches),
                 f"{first_token_seconds(config, card, size, option.image) * 1000:.0f} ms",
             )
         if states:

@@ -1,6 +1,7 @@
 """What an engine tells routers, autoscalers and dashboards about itself."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,17 @@ class Rates:
     patch_s: float  # of a weighted patch: see `VisionConfig.patch_weight`
     prefill_token_s: float
     decode_token_s: float
+    # Where each token reads only some of the weights, more tokens read more of them: see `growth`.
+    growth_s: float = 0.0  # what reading them all adds to a step
+    growth_rate: float = 0.0
+
+
+def growth(tokens: Any, rate: Any) -> Any:
+    """The share of `growth_s` that a step of so many tokens takes. Either may be an array.
+
+    Each token after the first reads the share `rate` of the weights that none before it has read.
+    """
+    return 1 - (1 - rate) ** (tokens - 1)
 
 
 @dataclass

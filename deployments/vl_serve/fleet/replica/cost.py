@@ -9,6 +9,7 @@ import numpy as np
 
 from vl_engine.protocol.prefix import fingerprint, prefix_hashes
 from vl_engine.protocol.request import Prompt, Request, SchedulingClass
+from vl_engine.protocol.stats import growth
 
 FloatOrArray = Any  # a float, or an array of one float for each replica
 PrefixHashes = tuple[tuple[int, int], ...]  # pairs of a prefix's length in tokens and its fingerprint, shortest first
@@ -97,10 +98,12 @@ class ReplicaLoad(NamedTuple):
     output_tokens: FloatOrArray = 256.0  # expected of each of those sequences
     max_sequences: FloatOrArray = 256.0
     kv_tokens: FloatOrArray = 1e6
-    step_s: FloatOrArray = 6e-3  # this and the next three are the engine's `Rates`
+    step_s: FloatOrArray = 6e-3  # this and the next five are the engine's `Rates`
     patch_s: FloatOrArray = 3e-6
     prefill_token_s: FloatOrArray = 25e-6
     decode_token_s: FloatOrArray = 50e-6
+    growth_s: FloatOrArray = 0.0
+    growth_rate: FloatOrArray = 0.0
     adapter_slots: FloatOrArray = 1.0
     open_adapters: FloatOrArray = 0.0  # the different adapters that its sequences use
 
@@ -112,7 +115,8 @@ def prefill_s(load: ReplicaLoad, tokens: FloatOrArray, patches: FloatOrArray) ->
 
 def step_s(load: ReplicaLoad) -> FloatOrArray:
     """The time between two tokens of a running sequence."""
-    return load.step_s + np.minimum(load.sequences, load.max_sequences) * load.decode_token_s
+    batch = np.minimum(load.sequences, load.max_sequences)
+    return load.step_s + batch * load.decode_token_s + load.growth_s * growth(np.maximum(batch, 1), load.growth_rate)
 
 
 def occupancy(load: ReplicaLoad, tokens: int = 0, choices: int = 0) -> FloatOrArray:

@@ -141,6 +141,8 @@ class LoadMeter:
             patch_s=rates.patch_s,
             prefill_token_s=rates.prefill_token_s,
             decode_token_s=rates.decode_token_s,
+            growth_s=rates.growth_s,
+            growth_rate=rates.growth_rate,
             adapter_slots=self._adapter_slots,
             open_adapters=len(self._adapters),
         )

@@ -9,21 +9,23 @@ _LEAST_GAIN = 1.02  # a smaller one is within the error of the costs and the cha
 
 def break_even(sequences: int, cost: StepCost) -> float:
     """The chance above which a first draft token pays. It nears 1 as the load fills the device."""
-    return sequences * cost.token_s / (cost.step_s + sequences * cost.token_s)
+    plain_s = cost.seconds(sequences)
+    return sequences * (cost.seconds(sequences + 1) - plain_s) / plain_s
 
 
 def draft_lengths(chances: Sequence[Sequence[float]], cost: StepCost, most: int) -> list[int]:
     """How much of each decoding sequence's draft to check, given the falling chances of its tokens.
 
-    It takes the likeliest tokens of all, up to `most`, for as long as each raises the step's rate.
+    Of all the tokens, up to `most`, it takes as many of the likeliest as give the highest rate. A token may cost less
+    than the one before it, so the first that does not pay is not the end.
     """
-    lengths = [0] * len(chances)
-    plain_s = cost.step_s + len(chances) * cost.token_s
-    tokens, seconds = float(len(chances)), plain_s + cost.wait_s
+    sequences, lengths = len(chances), [0] * len(chances)
     ranked = sorted((-chance, depth, index) for index, own in enumerate(chances) for depth, chance in enumerate(own))
-    for negated, _, index in ranked[:most]:
-        if -negated * seconds <= tokens * cost.token_s:
-            break
+    tokens, best, best_rate = float(sequences), 0, _LEAST_GAIN * sequences / cost.seconds(sequences)
+    for count, (negated, _, _) in enumerate(ranked[:most], 1):
+        tokens -= negated
+        if (rate := tokens / (cost.seconds(sequences + count) + cost.wait_s)) > best_rate:
+            best, best_rate = count, rate
+    for _, _, index in ranked[:best]:
         lengths[index] += 1
-        tokens, seconds = tokens - negated, seconds + cost.token_s
-    return lengths if tokens * plain_s > _LEAST_GAIN * len(chances) * seconds else [0] * len(chances)
+    return lengths

@@ -7,6 +7,7 @@ only how fast an answer comes, and never what it is.
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+from vl_engine.protocol.stats import growth
 from vl_engine.scheduler.sequence import Sequence
 
 
@@ -16,6 +17,12 @@ class StepCost(NamedTuple):
     step_s: float
     token_s: float  # for each sequence, and for each token of a draft
     wait_s: float  # more if it has drafts: it cannot be launched until the host has read the step before
+    growth_s: float = 0.0  # as in `Rates`
+    growth_rate: float = 0.0
+
+    def seconds(self, tokens: int) -> float:
+        """Without the wait."""
+        return self.step_s + tokens * self.token_s + self.growth_s * growth(max(tokens, 1), self.growth_rate)
 
 
 class Proposer(Protocol):

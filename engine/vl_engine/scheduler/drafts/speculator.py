@@ -69,7 +69,7 @@ class Speculator:
     def _plan(self, running: list[Sequence], cost: StepCost, unknown: int) -> dict[Sequence, list[int]]:
         """The drafts that pay. Their first `unknown` tokens stand for those still on the device, and gain nothing."""
         config, decoding = self._config, [sequence for sequence in running if sequence.decoding]
-        self._rested_s += cost.step_s + len(decoding) * cost.token_s
+        self._rested_s += cost.seconds(len(decoding))
         if not decoding or len(decoding) * _SEARCH_S > _SEARCH_SHARE * self._rested_s:
             return {}
         least_chance = break_even(len(decoding), cost)

@@ -1,8 +1,10 @@
 """A quantised matrix, in the one form that every checkpoint format is read into and that each kernel repacks."""
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from vl_kernels.shapes import WeightFormat
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
+FP8_BLOCK = 128  # the inputs that share a scale, where FP8 tensor cores take scales by block
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,46 @@ class QuantizedMatrix:
         groups = values.view(*whole.scales.shape, -1)
         groups.sub_(whole.zeros.unsqueeze(2)).mul_(whole.scales.unsqueeze(2))
         return values.narrow(1, 0, inputs)
+
+
+class Fp8Layout(NamedTuple):
+    """How a product wants its input in FP8."""
+
+    width: int  # zeros pad the inputs to this
+    by_block: bool  # a scale for each FP8_BLOCK inputs of a token; otherwise one for each token
+
+
+class Fp8Rows(NamedTuple):
+    """Activations in FP8. With scales by block, rows of zeros pad them to a multiple of 4, as cuBLAS asks."""
+
+    codes: Tensor  # [rows, width]
+    scales: Tensor  # float32 [scales of a row, rows]
+    tokens: int
+    dtype: torch.dtype  # that they had
+
+    @classmethod
+    def empty(cls, like: Tensor, layout: Fp8Layout) -> "Fp8Rows":
+        rows, scales = (len(like) + -len(like) % 4, layout.width // FP8_BLOCK) if layout.by_block else (len(like), 1)
+        codes = like.new_empty((rows, layout.width), dtype=FP8)
+        return cls(codes, like.new_empty((scales, rows), dtype=torch.float32), len(like), like.dtype)
+
+    def dequantized(self) -> Tensor:
+        """float32 [rows, width]"""
+        return (self.codes.float().unflatten(1, (len(self.scales), -1)) * self.scales.t()[:, :, None]).flatten(1)
+
+
+class Fp8Linear(ABC):
+    """A `Linear` that rounds its input to FP8 if that has many rows. The kernel that makes them may do so instead."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def layout(self, tokens: int) -> Fp8Layout | None:
+        """None if so few are not rounded."""
+
+    @abstractmethod
+    def multiply(self, rows: Fp8Rows) -> Tensor: ...
 
 
 # (matrix, bias in the model's type) -> the layer

@@ -16,8 +16,9 @@ _SMALL_TENSORS = 2**20  # bytes, for offsets, page tables and torch's unused ran
 TILE_OUTPUTS, TILE_INPUTS = 64, 128  # packed weights are padded to these
 GROUP_MULTIPLE = 32  # a group of inputs that share a scale is a multiple of this
 # For more tokens than this, writing the weights out in 16 bits for cuBLAS should cost less than unpacking them again
-# for every tile of tokens.
+# for every tile of tokens. On a GPU the self-test times the choices.
 FUSED_TOKENS = 256
+FUSED_TOKENS_CHOICES = (FUSED_TOKENS, 128, 512)
 SCRATCH_WEIGHTS = 2**26  # that are dequantised at once
 _SPLIT_RESULTS = 2**24  # bytes: a float32 tile for each of the programs that fill a card
 
@@ -36,7 +37,7 @@ class WeightFormat:
 
     kind: WeightKind
     group_size: int | None = None  # the inputs that share a scale; None: all of them
-    fp8_activations: bool = False  # whether a kernel may round its input to FP8, with a scale for each token
+    fp8_activations: bool = False  # whether a kernel may round its input to FP8, with a scale for each token and group
 
     @property
     def bits(self) -> int:
@@ -91,7 +92,8 @@ def quantized_workspace_bytes(outputs: int, inputs: int, tokens: int, itemsize: 
 
     That is the scratch buffer or the splits' results, and a copy of the input that is reordered or in FP8.
     """
-    scratch = min((outputs + TILE_OUTPUTS) * inputs, SCRATCH_WEIGHTS) * itemsize if tokens > FUSED_TOKENS else 0
+    is_dequantized = tokens > min(FUSED_TOKENS_CHOICES)
+    scratch = min((outputs + TILE_OUTPUTS) * inputs, SCRATCH_WEIGHTS) * itemsize if is_dequantized else 0
     return max(scratch, _SPLIT_RESULTS) + tokens * (inputs + TILE_INPUTS) * itemsize
 
 

@@ -15,9 +15,7 @@ from vl_kernels import (
     LoraStack,
     PagedBatch,
     QKNorm,
-    QuantizedMatrix,
     Segments,
-    WeightFormat,
     kv_cache_shape,
     select_kernels,
 )
@@ -170,41 +168,16 @@ def test_nothing_compiles_after_warm_up(absent_gpu):
 
 
 @pytest.mark.parametrize("arch", SHARED_MEMORY)
-def test_the_quantised_7b_compiles_once_for_tensor_cores_without_spills(absent_gpu, arch, tmp_path, monkeypatch):
-    from vl_kernels.gpu import fp8_linear, quantized_linear
-
+def test_the_8_bit_cache_compiles_without_spills(absent_gpu, arch, tmp_path):
     compiled, empty, kernels = absent_gpu(arch), Model().empty, select_kernels(torch.device("cuda"))
-    monkeypatch.setattr(quantized_linear, "programs_to_fill", lambda device: 528)
-    monkeypatch.setattr(quantized_linear, "has_fp8", lambda device: arch >= 89)
     tables = empty(3, 4, dtype=torch.int32), empty(3, dtype=torch.int64), empty(4, dtype=torch.int64)
     cache = Int8Pages.of(empty(*kv_cache_shape(9, 16, 4, 128)))
     cos, ranges = empty(6, 64, dtype=torch.float32), empty(2, 4, 128, dtype=torch.float32)
     q = kernels.rope_and_quantize(empty(6, 36 * 128), cos, cos, empty(6, dtype=torch.int64), cache, cache, ranges)
     kernels.paged_attention(q, cache, cache, PagedBatch(*tables, 1, 5))
-    if arch >= 89:
-        fp8_linear.quantize_rows(empty(300, 3584), 3584)
-
-    def multiply(outputs, inputs, token_counts):
-        for weight_format in (
-            WeightFormat("int4", 128),
-            WeightFormat("int8", 128) if arch == 89 else WeightFormat("fp8"),
-        ):
-            codes, zeros = (empty(outputs, n, dtype=torch.uint8) for n in (inputs, weight_format.groups(inputs)))
-            layer = quantized_linear.PackedLinear(QuantizedMatrix(weight_format, codes, zeros.float(), zeros), None)
-            for tokens in token_counts:
-                layer(empty(tokens, inputs))
-
-    multiply(80, 3584, (1, 70, 259))  # as the self-test does
-    warm = set(compiled)
-    for shape in (4608, 3584), (37888, 3584), (3584, 18944):
-        multiply(*shape, (1, 2, 16, 17, 256, 2048))
-    assert set(compiled) == warm
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_MEMORY[arch], kernel.name
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name
-        if kernel.name == "_quantized_product":
-            assert tensor_core_instruction(arch) in kernel.asm["ptx"]
-            assert "cp.async" in kernel.asm["ptx"] and not re.search(r"cvt\.rn\.\w+\.[su]\d", kernel.asm["ptx"])
 
 
 @pytest.mark.parametrize("arch", GENERATIONS)

@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vl_kernels import QuantizedMatrix, WeightFormat
+from tests.kernels.test_self_test import TINY
+from vl_kernels import QuantizedMatrix, WeightFormat, self_test
 from vl_kernels.experts import Expert, Routing
 from vl_kernels.reference import experts as reference
-from vl_kernels.selection.comparison import RandomInputs
+from vl_kernels.selection import table
+from vl_kernels.selection.comparison import RandomInputs, compare_rounded
 from vl_kernels.selection.expert_cases import random_expert
+from vl_kernels.shapes import ExpertShapes
 
 WIDTH, INNER, COUNT, CHOSEN = 160, 40, 9, 2
 FORMATS = [
@@ -48,6 +51,11 @@ def exact(experts, x, routing):
     return total
 
 
+def assert_close(target, actual, expected):
+    """By the self-test's limits: two products in a row round more often than `target.assert_close` allows for."""
+    compare_rounded({"the result": actual}, {"the result": expected.float()}, target.dtype)
+
+
 def some_routing(target, tokens, count):
     """The last expert gets no token, and the pairs of one more expert are another rank's."""
     logits = target.random(tokens, count + 1)
@@ -62,7 +70,7 @@ def test_each_token_gets_the_weighted_sum_of_its_experts(target, weight_format):
     for count, tokens in (COUNT, 1), (COUNT, 5), (3, 40), (3, 230):  # unsorted, and each size of tile
         x, routing = target.random(tokens, WIDTH), some_routing(target, tokens, count)
         layer = layer_of(kernels(target).prepare_experts, experts[:count], target.device)
-        target.assert_close(layer(x, routing), exact(experts[:count], x, routing))
+        assert_close(target, layer(x, routing), exact(experts[:count], x, routing))
 
 
 @pytest.mark.parametrize("tokens", [1, 7])
@@ -73,7 +81,7 @@ def test_no_expert_is_read_that_no_token_chose(target, tokens):
     for index in set(range(COUNT)) - set(routing.experts.flatten().tolist()):
         experts[index] = Expert(experts[index].gate_up * torch.nan, experts[index].down * torch.nan)
     layer = layer_of(kernels(target).prepare_experts, experts, target.device)
-    target.assert_close(layer(x, routing), expected)
+    assert_close(target, layer(x, routing), expected)
     padding = Routing(torch.full_like(routing.experts, -1), routing.weights * torch.nan)
     assert not layer(x * torch.nan, padding).any()
 
@@ -84,7 +92,7 @@ def test_experts_that_only_partly_fit_16_bits_keep_their_values(target):
         experts[index] = dataclasses.replace(experts[index], down=experts[index].down.to(dtype).to(target.dtype))
     x, routing = target.random(9, WIDTH), some_routing(target, 9, 4)
     layer = layer_of(kernels(target).prepare_experts, experts, target.device)
-    target.assert_close(layer(x, routing), exact(experts, x, routing))
+    assert_close(target, layer(x, routing), exact(experts, x, routing))
 
 
 @pytest.mark.parametrize(("count", "chosen"), [(12, 3), (128, 8), (512, 10)])
@@ -110,6 +118,15 @@ def test_logits_that_are_not_finite_name_no_expert_out_of_range(target):
     assert ((experts >= -1) & (experts < 12)).all()
 
 
+def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
+    monkeypatch.setattr("vl_kernels.selection.timing.cache_folder", lambda _: tmp_path)
+    monkeypatch.setattr(table, "OPERATIONS", {name: table.OPERATIONS[name] for name in ("route", "prepare_experts")})
+    shapes = dataclasses.replace(TINY, experts=ExpertShapes(12, 3, INNER, (WeightFormat("int4", 32),)))
+    kernels, report = self_test(target.device, target.dtype, shapes)
+    assert report.failures == () and "reference" not in report.chosen.values(), report.lines()
+    assert ("decode" in kernels.capturable) == (target.name in ("interpreter", "gpu"))
+
+
 def test_grouped_mm_takes_many_tokens(target, monkeypatch):
     if target.name != "interpreter" and (target.name, target.dtype) != ("gpu", torch.bfloat16):
         pytest.skip("it shares Triton's sort and sum")
@@ -119,5 +136,5 @@ def test_grouped_mm_takes_many_tokens(target, monkeypatch):
     monkeypatch.setattr(F, "grouped_mm", lambda *args, **options: calls.append(1) or grouped_mm(*args, **options))
     experts = [random_expert(None, WIDTH, INNER, RandomInputs(target.dtype)) for _ in range(3)]
     x, routing = target.random(200, WIDTH), some_routing(target, 200, 3)
-    target.assert_close(layer_of(GroupedExperts, experts, target.device)(x, routing), exact(experts, x, routing))
+    assert_close(target, layer_of(GroupedExperts, experts, target.device)(x, routing), exact(experts, x, routing))
     assert len(calls) == 2

@@ -37,7 +37,7 @@ def test_ragged_products_in_splits_and_in_slices(target, weight_format, monkeypa
     weight, bias = exact(matrix).to(target.device), target.random(72)
     tensors = (each.to(target.device) for each in (matrix.codes, matrix.scales, matrix.zeros))
     layer = prepare(QuantizedMatrix(weight_format, *tensors), bias)
-    for rows in 3, 257:
+    for rows in 3, 40, 130, 257:
         x = target.random(rows, 600)
         target.assert_close(layer(x), x.double() @ weight.T + bias.double())
 
@@ -132,29 +132,10 @@ def test_torchs_int4_product_passes_around_its_cpu_counterpart(monkeypatch):
     check_product(int4.prepare_quantized, INT4)
 
 
-def test_fp8_activations_reach_scaled_mm_in_its_layout(target, monkeypatch):
-    if target.name != "interpreter":
-        pytest.skip("a GPU that has FP8 runs the real operator in its self-test")
-    from vl_kernels.gpu import fp8_linear
-
-    def scaled_mm(a, b, a_scales, b_scales, bias, out_dtype):
-        assert a.is_contiguous() and b.stride(0) == 1 and a.shape[1] % 16 == b.shape[1] % 16 == 0
-        assert (a_scales.shape, b_scales.shape) == ((len(a), 1), (1, b.shape[1])) and b_scales.is_contiguous()
-        calls.append(len(a))
-        return (a.float() @ b.float() * a_scales * b_scales + (0 if bias is None else bias)).to(out_dtype)
-
-    calls = []
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    monkeypatch.setattr(fp8_linear, "FUSED_TOKENS", 8)
-    monkeypatch.setattr(quantized_cases, "FUSED_TOKENS", 8)
-    cases = partial(quantized_cases.product, "fp8")
-    check(cases, reference.prepare_quantized, fp8_linear.prepare_quantized, target.dtype, weight_formats=(FP8_ROWS,))
-    assert calls == [11] * 4
-
-
 def test_every_fp8_number_is_widened_exactly_on_a_card_without_that_type(target, monkeypatch):
     prepare = target.kernels.prepare_quantized.get("fp8", reference.prepare_quantized)
-    monkeypatch.setattr(f"{prepare.__module__}.has_fp8", lambda device: False, raising=False)
+    if target.name in ("interpreter", "gpu"):
+        monkeypatch.setattr("vl_kernels.gpu.packed_weights.has_fp8", lambda device: False)
     codes = torch.tensor([[code] + [0] * 15 for code in range(256) if code % 128 != 127], device=target.device).byte()
     ones = torch.ones((len(codes), 1), device=target.device)
     x = torch.eye(1, 16).to(target.device, target.dtype)

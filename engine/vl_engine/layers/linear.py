@@ -12,6 +12,9 @@ from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.quantization.method import Projection
 from vl_engine.layers.tensors import TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
 from vl_kernels import LoraRows, LoraStack
+from vl_kernels.quantized import Fp8Layout, Fp8Linear, Fp8Rows
+
+Activations = Tensor | Fp8Rows  # in FP8 only for a layer that has asked for that
 
 _GPU_ALIGNMENT = 64  # of an `aligned` layer's sharded side
 _CPU_ALIGNMENT = 8
@@ -58,6 +61,11 @@ class LinearBase(Module):
         bias = self._read_bias(context, multiple) if self._has_bias else None
         self._product = self.method.load(self.projections, context.read, bias, multiple, context.kernels, context.dtype)
         self._group, self._add_lora = context.group, context.kernels.add_lora
+        self._fp8 = self._product if isinstance(self._product, Fp8Linear) else None
+
+    def fp8_layout(self, x: Tensor, adapters: LoraRows | None) -> Fp8Layout | None:
+        """Set if it would round an input of these rows to FP8. An adapter needs them as they are."""
+        return self._fp8.layout(len(x)) if self._fp8 and not adapters else None
 
     def lora_layout(self, on_gpu: bool) -> LoraLayout:
         first, multiple = self.projections[0], self._multiple(on_gpu)
@@ -69,10 +77,14 @@ class LinearBase(Module):
     def with_factors(self, a: Tensor, b: Tensor) -> Self:
         """A layer with the same weights, which adds x @ a.T @ b for every row."""
         layer, product = copy.copy(self), self._product
+        layer._fp8 = None
         layer._product = lambda x: product(x).addmm_(x @ a.T, b)
         return layer
 
-    def _multiply(self, x: Tensor, adapters: LoraRows | None) -> Tensor:
+    def _multiply(self, x: Activations, adapters: LoraRows | None) -> Tensor:
+        if isinstance(x, Fp8Rows):
+            assert self._fp8
+            return self._fp8.multiply(x)
         y = self._product(x)
         if adapters:
             self._add_lora(y := y.contiguous(), x.contiguous(), self.lora, adapters)
@@ -104,7 +116,7 @@ class ColumnParallelLinear(LinearBase):
         projections = [Projection(name, size, inputs, 0, shards) for name, (size, shards) in outputs.items()]
         super().__init__(context, projections, bias, aligned)
 
-    def __call__(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+    def __call__(self, x: Activations, adapters: LoraRows | None = None) -> Tensor:
         return self._multiply(x, adapters)
 
 
@@ -124,10 +136,10 @@ class RowParallelLinear(LinearBase):
     ) -> None:
         super().__init__(context, [Projection(name, outputs, inputs, 1, (shard,))], bias, aligned)
 
-    def __call__(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+    def __call__(self, x: Activations, adapters: LoraRows | None = None) -> Tensor:
         return self._group.all_reduce(self._multiply(x, adapters))
 
-    def partial_sum(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
+    def partial_sum(self, x: Activations, adapters: LoraRows | None = None) -> Tensor:
         """This rank's part, for a caller that has an all-reduce of its own."""
         return self._multiply(x, adapters)
 

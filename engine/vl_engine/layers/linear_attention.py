@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vl_engine.layers.forward_batch import ForwardBatch
-from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vl_engine.layers.linear import Activations, ColumnParallelLinear, RowParallelLinear
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.parallel import TensorParallelRank
 from vl_engine.layers.rotary import CosSin
@@ -76,7 +76,7 @@ class GatedDeltaNet(Module):
         # Alive at once for each row, besides the input.
         self.peak_values = self.rule.cache_spec.channels + 2 * (len(values) + len(heads))
 
-    def __call__(self, x: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: Activations, rope: CosSin, batch: ForwardBatch) -> Tensor:
         """Positions play no part. As in attention, the last layer returns only the rows whose logits are wanted."""
         qkvz, ba = self.in_proj_qkvz(x, batch.adapters), self.in_proj_ba(x, batch.adapters)
         x = self.rule(qkvz.contiguous(), ba.contiguous(), batch)

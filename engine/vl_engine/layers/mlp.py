@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear, aligned_size
+from vl_engine.layers.linear import Activations, ColumnParallelLinear, RowParallelLinear, aligned_size
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_kernels import LoraRows
 
@@ -22,15 +22,20 @@ class GatedMLP(Module):
 
     def load(self, context: LoadContext) -> None:
         super().load(context)
-        self._swiglu = context.kernels.swiglu
+        self._swiglu, self._swiglu_fp8 = context.kernels.swiglu, context.kernels.swiglu_fp8
 
-    def __call__(self, x: Tensor, adapters: LoraRows | None = None, slots: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Activations, adapters: LoraRows | None = None, slots: Tensor | None = None) -> Tensor:
         """Only a `SparseMLP`, which is called alike, has a use for the rows' `slots`."""
-        return self.down_proj(self._swiglu(self.gate_up_proj(x, adapters)), adapters)
+        return self.down_proj(self._hidden(x, adapters), adapters)
 
     def partial_sum(self, x: Tensor, adapters: LoraRows | None = None) -> Tensor:
         """Without the all-reduce."""
-        return self.down_proj.partial_sum(self._swiglu(self.gate_up_proj(x, adapters)), adapters)
+        return self.down_proj.partial_sum(self._hidden(x, adapters), adapters)
+
+    def _hidden(self, x: Activations, adapters: LoraRows | None) -> Activations:
+        gate_up = self.gate_up_proj(x, adapters)
+        layout = self.down_proj.fp8_layout(gate_up, adapters)
+        return self._swiglu_fp8(gate_up, layout) if layout else self._swiglu(gate_up)
 
 
 class MLP(Module):

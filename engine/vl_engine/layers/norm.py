@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vl_engine.layers.linear import Activations, LinearBase
 from vl_engine.layers.module import LoadContext, Module
 from vl_engine.layers.tensors import TensorSpec, TensorSpecs
-from vl_kernels import QKNorm
+from vl_kernels import LoraRows, QKNorm
 
 
 def _gain_spec(width: int, plus_one: bool) -> TensorSpec:
@@ -29,6 +30,20 @@ class RMSNorm(Module):
         if residual is None:
             return self._kernels.rms_norm(x, self._weight, self._eps), x
         return self._kernels.add_rms_norm(x, residual, self._weight, self._eps)
+
+
+class ProductNorm(RMSNorm):
+    """The norm before a block. If only one product reads the result, and wants it in FP8, the same launch rounds it."""
+
+    def __init__(self, name: str, width: int, eps: float, plus_one: bool, reader: LinearBase | None) -> None:
+        super().__init__(name, width, eps, plus_one)
+        self._fp8_layout = reader.fp8_layout if reader else None
+
+    def for_product(self, x: Tensor, residual: Tensor | None, adapters: LoraRows | None) -> tuple[Activations, Tensor]:
+        if self._fp8_layout and (layout := self._fp8_layout(x, adapters)):
+            rows = self._kernels.rms_norm_fp8(x, residual, self._weight, self._eps, layout)
+            return rows, x if residual is None else residual
+        return self(x, residual)
 
 
 class LayerNorm(Module):

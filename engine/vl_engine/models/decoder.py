@@ -8,11 +8,11 @@ from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from vl_engine.layers.experts.layer import SparseMLP
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.layers.kv_cache import KVSpec
-from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vl_engine.layers.linear import Activations, ColumnParallelLinear, RowParallelLinear
 from vl_engine.layers.linear_attention import GatedDeltaNet
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
-from vl_engine.layers.norm import HeadNorms, RMSNorm
+from vl_engine.layers.norm import HeadNorms, ProductNorm, RMSNorm
 from vl_engine.layers.rotary import CosSin, MRotaryEmbedding
 from vl_engine.models.config import ModelConfig
 from vl_engine.models.interfaces import Decoder
@@ -31,7 +31,7 @@ class SelfAttention(Module):
         self.o_proj = RowParallelLinear(context, f"{name}.o_proj", q_size, config.width, q_shard, bias=False)
         self.peak_values = 2 * len(q_shard) + 2 * cache_spec.kv_heads * head_dim  # as an MLP's
 
-    def __call__(self, x: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: Activations, rope: CosSin, batch: ForwardBatch) -> Tensor:
         x = self.attention(self.qkv_proj(x, batch.adapters), rope, batch)
         return self.o_proj(x, batch.logits_adapters if self.attention.is_last else batch.adapters)
 
@@ -57,19 +57,23 @@ class DecoderLayer(Module):
         is_last: bool,
     ) -> None:
         norm, self._is_last = (config.width, config.norm_eps, config.norms_add_one), is_last
-        self.input_layernorm = RMSNorm(f"{name}.input_layernorm", *norm)
+        mlp = build_mlp(context, f"{name}.mlp", config, index)
+        qkv = attention.qkv_proj if isinstance(attention, SelfAttention) else None
+        gate_up = mlp.gate_up_proj if isinstance(mlp, GatedMLP) else None
+        self.input_layernorm = ProductNorm(f"{name}.input_layernorm", *norm, qkv)
         self.self_attn = attention
-        self.post_attention_layernorm = RMSNorm(f"{name}.post_attention_layernorm", *norm)
-        self.mlp = build_mlp(context, f"{name}.mlp", config, index)
+        self.post_attention_layernorm = ProductNorm(f"{name}.post_attention_layernorm", *norm, gate_up)
+        self.mlp = mlp
 
     def __call__(self, x: Tensor, residual: Tensor | None, rope: CosSin, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
-        x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, rope, batch)
+        normed, residual = self.input_layernorm.for_product(x, residual, batch.adapters)
+        x = self.self_attn(normed, rope, batch)
         if self._is_last and batch.logits_indices is not None:
-            x, residual = self.post_attention_layernorm(x, batch.select_logits_rows(residual))
-            return self.mlp(x, batch.logits_adapters), residual
-        x, residual = self.post_attention_layernorm(x, residual)
-        return self.mlp(x, batch.adapters, batch.kv_slots), residual
+            residual, adapters, slots = batch.select_logits_rows(residual), batch.logits_adapters, None
+        else:
+            adapters, slots = batch.adapters, batch.kv_slots
+        normed, residual = self.post_attention_layernorm.for_product(x, residual, adapters)
+        return self.mlp(normed, adapters, slots), residual
 
 
 class DenseDecoder(Decoder):

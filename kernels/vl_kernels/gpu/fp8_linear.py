@@ -1,58 +1,51 @@
-"""FP8 weights times FP8 activations through `torch._scaled_mm`, at twice the 16-bit rate of the tensor cores.
+"""FP8 weights times FP8 activations through torch's `scaled_mm`, at twice the 16-bit rate of the tensor cores.
 
-That pays only where arithmetic is the bound. Up to FUSED_TOKENS rows the weights' bytes are, and the weight-only kernel
-reads them once without rounding the activations or a launch to do so.
+That pays only where arithmetic is the bound. Up to a number of rows that the self-test times, the weights' bytes are,
+and the weight-only kernel reads them once without rounding the activations.
 """
 
 import torch
-import triton
-import triton.language as tl
+import torch.nn.functional as F
 from torch import Tensor
 
+from vl_kernels.gpu.fp8_rows import quantize_rows
 from vl_kernels.gpu.quantized_linear import PackedLinear
 from vl_kernels.linear import Linear
-from vl_kernels.quantized import FP8, FP8_MAX, QuantizedMatrix
-from vl_kernels.shapes import FUSED_TOKENS
+from vl_kernels.quantized import FP8, FP8_BLOCK, Fp8Layout, Fp8Linear, Fp8Rows, QuantizedMatrix
 
-COLUMNS = 2048
-_ALIGNMENT = 16  # that `_scaled_mm` asks of the outputs
+_ALIGNMENT = 16  # that `scaled_mm` asks of the outputs
 
 
-def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
+def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None, fused_tokens: int) -> Linear:
     packed, weight_format = PackedLinear(matrix, bias), matrix.format
-    if not weight_format.fp8_activations or weight_format.group_size or packed.outputs % _ALIGNMENT:
+    if not weight_format.fp8_activations or weight_format.group_size not in (None, FP8_BLOCK):
         return packed
-    weight = packed.codes.narrow(0, 0, packed.outputs).view(FP8).t()
-    weight_scales = packed.groups.view(torch.float32).narrow(1, 0, packed.outputs)
-
-    def product(x: Tensor) -> Tensor:
-        if len(x) <= FUSED_TOKENS:
-            return packed.fused(x)
-        rounded, scales = quantize_rows(x, len(weight))
-        return torch._scaled_mm(rounded, weight, scales, weight_scales, bias, out_dtype=x.dtype)
-
-    return product
+    return packed if packed.outputs % _ALIGNMENT else ScaledLinear(packed, bool(weight_format.group_size), fused_tokens)
 
 
-def quantize_rows(x: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """FP8 [tokens, width], padded with zeros, and each token's scale: float32 [tokens, 1]."""
-    rounded, scales = x.new_empty((len(x), width), dtype=FP8), x.new_empty((len(x), 1), dtype=torch.float32)
-    _quantize_rows[(len(x),)](rounded, scales, x, x.shape[1], width, FP8_MAX, COLUMNS)
-    return rounded, scales
+class ScaledLinear(Fp8Linear):
+    """It shares the weight-only kernel's tensors. Those have a scale for each output, so a rank may cut a block."""
 
+    def __init__(self, packed: PackedLinear, by_block: bool, fused_tokens: int) -> None:
+        self._packed, self._fused_tokens = packed, fused_tokens
+        self._weight = packed.weights.codes.narrow(0, 0, packed.outputs).view(FP8).t()
+        self._scales = packed.weights.groups.view(torch.float32).narrow(1, 0, packed.outputs).contiguous()
+        self._layout = Fp8Layout(len(self._weight), by_block)
 
-@triton.jit
-def _quantize_rows(rounded, scales, x, inputs, width, LARGEST: tl.constexpr, COLUMNS: tl.constexpr):
-    """One program rounds one token, whose row it reads twice, the second time from the cache. Bound by memory."""
-    token = tl.program_id(0).to(tl.int64)
-    peaks = tl.zeros((COLUMNS,), tl.float32)
-    for first in range(0, inputs, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        values = tl.load(x + token * inputs + column, column < inputs, other=0.0).to(tl.float32)
-        peaks = tl.maximum(peaks, tl.abs(values))
-    scale = tl.maximum(tl.max(peaks, 0), 1e-20) / LARGEST
-    tl.store(scales + token, scale)
-    for first in range(0, width, COLUMNS):
-        column = first + tl.arange(0, COLUMNS)
-        values = tl.load(x + token * inputs + column, column < inputs, other=0.0).to(tl.float32)
-        tl.store(rounded + token * width + column, (values / scale).to(tl.float8e4nv), column < width)
+    def __call__(self, x: Tensor) -> Tensor:
+        layout = self.layout(len(x))
+        return self.multiply(quantize_rows(x, layout)) if layout else self._packed.fused(x)
+
+    def layout(self, tokens: int) -> Fp8Layout | None:
+        return self._layout if tokens > self._fused_tokens else None
+
+    def multiply(self, rows: Fp8Rows) -> Tensor:
+        bias = self._packed.bias
+        if not self._layout.by_block:
+            scales = rows.scales.view(-1, 1)
+            return torch._scaled_mm(rows.codes, self._weight, scales, self._scales, bias, out_dtype=rows.dtype)
+        blocks = F.ScalingType.BlockWise1x128
+        out = F.scaled_mm(
+            rows.codes, self._weight, rows.scales.t(), blocks, self._scales.t(), blocks, output_dtype=rows.dtype
+        ).narrow(0, 0, rows.tokens)
+        return out if bias is None else out.add_(bias)

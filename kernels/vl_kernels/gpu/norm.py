@@ -29,8 +29,16 @@ def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> T
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rms_norm(out, x, residual, weight, eps, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """One program normalises ROWS whole rows, rounding where transformers does. Bound by memory."""
+    """One program normalises ROWS whole rows. Bound by memory."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    values = normalised_rows(x, residual, weight, eps, row, tokens, WIDTH, COLUMNS)
+    tl.store(out + row * WIDTH + column, values, (row < tokens) & (column < WIDTH))
+
+
+@triton.jit
+def normalised_rows(x, residual, weight, eps, row, tokens, WIDTH: tl.constexpr, COLUMNS: tl.constexpr):
+    """float32 [rows, COLUMNS], with zeros outside x. It updates the residual, and rounds where transformers does."""
     column = tl.arange(0, COLUMNS)[None, :]
     inside = (row < tokens) & (column < WIDTH)
     offsets = row * WIDTH + column
@@ -42,4 +50,4 @@ def _rms_norm(out, x, residual, weight, eps, tokens, WIDTH: tl.constexpr, ROWS: 
         tl.store(residual + offsets, values, inside)
     wide = values.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 1) / WIDTH + eps)
-    tl.store(out + offsets, (wide * scale[:, None]).to(weight.dtype.element_ty).to(tl.float32) * gain, inside)
+    return (wide * scale[:, None]).to(weight.dtype.element_ty).to(tl.float32) * gain

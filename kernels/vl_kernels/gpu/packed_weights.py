@@ -31,9 +31,9 @@ _HOPPER = ProductTile(16, 64, 4, 4), ProductTile(64, 64, 4, 4), ProductTile(128,
 # Within the 99 KiB of shared memory of sm_86, sm_89 and sm_120.
 _AMPERE = ProductTile(16, 64, 4, 4), ProductTile(64, 64, 4, 3), ProductTile(128, 64, 8, 2)
 # With 4 or 8 warps, a looped dot of up to 32 columns races there (triton #9871, #10590).
-_DATA_CENTRE_BLACKWELL = ProductTile(16, 32, 2, 4), *_HOPPER[1:]
+_DATA_CENTRE_BLACKWELL = ProductTile(16, 64, 2, 4), *_HOPPER[1:]
 # Exact float32 products do not run on tensor cores, and hold their operands in registers.
-_FLOAT32 = (ProductTile(16, 32, 2, 1),)
+_FLOAT32 = (ProductTile(16, 64, 4, 1),)
 
 
 def product_tiles(device: torch.device, dtype: torch.dtype) -> tuple[ProductTile, ...]:
@@ -60,7 +60,7 @@ class PackedWeights:
     two to a register, with no shuffle between threads.
 
     `groups` is int32 [groups, outputs]: a float32 scale, whose lowest 4 or 8 bits hold the zero point instead. A scale
-    that was stored in 16 bits has zeros there. One load of 32 bits, unlike two narrower ones, can be pipelined.
+    that was stored in 16 bits has zeros there. One load then gives both.
     """
 
     codes: Tensor
@@ -97,14 +97,15 @@ def packed_product(
     share an accumulator are miscompiled for Blackwell (triton #10821).
     """
     DTYPE: tl.constexpr = rows.dtype.element_ty
-    # Where it takes fewer multiplications, the scale is applied to a tile's sums, and no weight is rounded.
-    SCALES_SUMS: tl.constexpr = SHARED == _INPUTS and rows.shape[1] < _INPUTS
     acc = tl.zeros((output.shape[0], rows.shape[1]), tl.float32)
+    upcoming = load_groups(groups, first_tile, output, padded_outputs, GROUP, SHARED)
     for tile in range(first_tile, end_tile):
+        group = upcoming  # Triton does not pipeline so small a load, so it is made one tile ahead
+        upcoming = load_groups(groups, tl.minimum(tile + 1, end_tile - 1), output, padded_outputs, GROUP, SHARED)
         column = tile * _INPUTS + tl.arange(0, _INPUTS)[:, None]
         x = tl.load(rows + column, live & (column < inputs), other=0.0)
-        weights, scales = unpack_tile(codes, groups, tile, output, inputs, padded_outputs, DTYPE, KIND, GROUP, SHARED)
-        if SCALES_SUMS:
+        weights, scales = unpack_tile(codes, group, tile, output, inputs, padded_outputs, DTYPE, KIND)
+        if SHARED == _INPUTS:  # the scale multiplies the tile's sums, so no weight is rounded
             acc += tl.dot(weights, x, input_precision="ieee") * scales
         else:
             acc = tl.dot((weights.to(tl.float32) * scales).to(DTYPE), x, acc, input_precision="ieee")
@@ -112,23 +113,23 @@ def packed_product(
 
 
 @triton.jit
-def unpack_tile(
-    codes, groups, tile, output, inputs, padded_outputs,
-    DTYPE: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
-):  # fmt: skip
+def load_groups(groups, tile, output, padded_outputs, GROUP: tl.constexpr, SHARED: tl.constexpr):
+    """[outputs, TILE_INPUTS / SHARED]"""
+    index = (tile * _INPUTS + tl.arange(0, _INPUTS // SHARED) * SHARED) // GROUP
+    return tl.load(groups + index[None, :] * padded_outputs + output[:, None])
+
+
+@triton.jit
+def unpack_tile(codes, group, tile, output, inputs, padded_outputs, DTYPE: tl.constexpr, KIND: tl.constexpr):
     """The codes less their zero points, exactly, as [outputs, TILE_INPUTS], and float32 scales that broadcast to them.
 
     Converting an integer is slower than memory supplies them. So a code is put in the lowest bits of a number whose
     last place is 1, as is the zero point, and the two are subtracted.
     """
     OUTPUTS: tl.constexpr = output.shape[0]
-    PARTS: tl.constexpr = _INPUTS // SHARED
-    if PARTS == 1:
-        group = tl.load(groups + tile * _INPUTS // GROUP * padded_outputs + output)[:, None]
-    else:
-        index = (tile * _INPUTS + tl.arange(0, PARTS) * SHARED) // GROUP
-        parts = tl.load(groups + index[None, :] * padded_outputs + output[:, None])
-        group = parts[:, :, None].broadcast_to(OUTPUTS, PARTS, SHARED).reshape(OUTPUTS, _INPUTS)
+    PARTS: tl.constexpr = group.shape[1]
+    if PARTS > 1:
+        group = group[:, :, None].broadcast_to(OUTPUTS, PARTS, _INPUTS // PARTS).reshape(OUTPUTS, _INPUTS)
     if KIND == "int4":
         HALF: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float16
         BASE: tl.constexpr = 0x4300 if tl.bfloat16 == DTYPE else 0x6400  # 128 and 1024

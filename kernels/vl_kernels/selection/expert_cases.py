@@ -9,7 +9,7 @@ from torch import Tensor
 from vl_kernels.experts import Expert, Matrix, Routing
 from vl_kernels.reference.experts import route as reference_route
 from vl_kernels.selection.candidates import KernelTarget
-from vl_kernels.selection.comparison import KernelCase, NamedTensors, RandomInputs
+from vl_kernels.selection.comparison import KernelCase, NamedTensors, RandomInputs, prepared_once
 from vl_kernels.selection.quantized_cases import random_matrix
 from vl_kernels.shapes import TILE_INPUTS, WeightFormat
 
@@ -41,11 +41,11 @@ def experts(target: KernelTarget) -> Iterator[KernelCase]:
         layer, weights = prepare(matrices, len(matrices)), weights.float()
         alone = Routing(chosen[:1, :1].contiguous(), weights[:1, :1].contiguous())
         results = {"one pair": layer(x[:1], alone)}
-        for rows in 3, 30, len(x):
+        for rows in 2, 120 // max(chosen.shape[1], 2), len(x):
             results[f"the result of {rows} tokens"] = layer(x[:rows], Routing(chosen[:rows], weights[:rows]))
         return results
 
-    shapes, random, tokens = target.shapes.experts, RandomInputs(target.dtype), 70
+    shapes, random, tokens = target.shapes.experts, RandomInputs(target.dtype), 140
     assert shapes
     # Larger matrices would only take the reference longer: these compile to the same kernels.
     width, inner = (
@@ -64,12 +64,10 @@ def experts_timing(target: KernelTarget) -> Iterator[KernelCase]:
     """A full step's rows for each of some unquantised experts. For quantised ones, the candidates are all alike."""
     shapes, random = target.shapes.experts, RandomInputs(target.dtype, target.device)
     assert shapes
-    last: list[Any] = [None, None]
+    layer_of = prepared_once()
 
     def call(prepare: Any, matrices: tuple[Expert, ...], x: Tensor, chosen: Tensor, weights: Tensor) -> NamedTensors:
-        if last[0] is not matrices:  # preparing is not to be timed
-            last[:] = matrices, prepare(matrices, len(matrices))
-        return {"the result": last[1](x, Routing(chosen, weights))}
+        return {"the result": layer_of(prepare, matrices, len(matrices))(x, Routing(chosen, weights))}
 
     count, width = max(_TIMED_EXPERTS, shapes.chosen), target.shapes.hidden_size
     tokens = min(_TIMED_TOKENS * count // shapes.count, _TIMED_TOKENS)

@@ -16,7 +16,7 @@ from vl_kernels.delta import DeltaKernel, DeltaState, DeltaWeights, Replay, Stat
 from vl_kernels.experts import PrepareExperts, Route
 from vl_kernels.linear import Linear
 from vl_kernels.lora import AddLora
-from vl_kernels.quantized import PrepareQuantized
+from vl_kernels.quantized import Fp8Layout, Fp8Rows, PrepareQuantized
 from vl_kernels.sampling_interface import SamplingKernels
 from vl_kernels.selection import (
     attention_cases,
@@ -41,9 +41,8 @@ from vl_kernels.selection.candidates import (
     vendor,
 )
 from vl_kernels.selection.operation import ALL_GRAPHS, DECODER_GRAPHS, VISION_GRAPHS, ChosenKernel, Operation
+from vl_kernels.selection.quantized_candidates import has_scaled_mm, packed, scaled_mm
 from vl_kernels.shapes import WeightKind
-
-_PACKED_PRODUCT = triton("gpu.quantized_linear:PackedLinear")
 
 
 def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> Operation[PrepareQuantized]:
@@ -52,7 +51,8 @@ def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> Operati
 
     on_cpu = numba("cpu.linear:prepare_quantized", any_dtype=True), torch_on_cpu("quantized:prepare_dequantized")
     judge = reference("reference.quantized_linear:prepare_quantized")
-    return Operation(judge, partial(quantized_cases.product, kind), candidates + on_cpu, needed=needed)
+    cases, timed = partial(quantized_cases.product, kind), partial(quantized_cases.product_timing, kind)
+    return Operation(judge, cases, candidates + on_cpu, timing_cases=timed, timed_in_graph=True, needed=needed)
 
 
 def _has_states(target: KernelTarget) -> bool:
@@ -120,12 +120,24 @@ class Kernels:
         layer_cases.linear,
         (numba("cpu.linear:prepare_linear"), torch_library("linear:prepare_linear")),
     )
-    int4_linear = _quantized_linear(
-        "int4", _PACKED_PRODUCT, in_bfloat16_from((8, 0), "torch", "vendor.int4:prepare_quantized")
+    int4_linear = _quantized_linear("int4", packed, in_bfloat16_from((8, 0), "torch", "vendor.int4:prepare_quantized"))
+    int8_linear = _quantized_linear("int8", packed)
+    fp8_linear = _quantized_linear("fp8", scaled_mm, packed)
+    # (x, residual or None, weight, eps, layout) -> the norm of x + residual, in FP8. residual is overwritten.
+    rms_norm_fp8 = Operation[Callable[[Tensor, Tensor | None, Tensor, float, Fp8Layout], Fp8Rows]](
+        reference("reference.fp8_rows:rms_norm_fp8"),
+        quantized_cases.rms_norm_fp8,
+        (triton("gpu.fp8_rows:rms_norm_fp8"),),
+        graphs=DECODER_GRAPHS,
+        needed=has_scaled_mm,
     )
-    int8_linear = _quantized_linear("int8", _PACKED_PRODUCT)
-    fp8_linear = _quantized_linear(
-        "fp8", in_bfloat16_from((8, 9), "scaled_mm", "gpu.fp8_linear:prepare_quantized"), _PACKED_PRODUCT
+    # (gate_up [T, 2 I], layout) -> silu(gate) * up, in FP8
+    swiglu_fp8 = Operation[Callable[[Tensor, Fp8Layout], Fp8Rows]](
+        reference("reference.fp8_rows:swiglu_fp8"),
+        quantized_cases.swiglu_fp8,
+        (triton("gpu.fp8_rows:swiglu_fp8"),),
+        graphs=DECODER_GRAPHS,
+        needed=has_scaled_mm,
     )
     route = Operation[Route](
         reference("reference.experts:route"),

@@ -11,7 +11,7 @@ from vl_engine.errors import StartupError
 from vl_engine.layers.experts.config import ExpertsConfig
 from vl_engine.layers.experts.matrices import ExpertReader, unquantized
 from vl_engine.layers.experts.storage import ExpertShard, stored_experts
-from vl_engine.layers.linear import ColumnParallelLinear
+from vl_engine.layers.linear import Activations, ColumnParallelLinear
 from vl_engine.layers.mlp import GatedMLP
 from vl_engine.layers.module import LayerContext, LoadContext, Module
 from vl_engine.layers.tensors import TensorSpecs, WeightSource
@@ -96,8 +96,9 @@ class SparseMLP(Module):
         self._route, self._group = context.kernels.route, context.group
         self._shared_gate = self.router.lora_layout(context.copier.device.type == "cuda").starts[1]
 
-    def __call__(self, x: Tensor, adapters: LoraRows | None = None, slots: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Activations, adapters: LoraRows | None = None, slots: Tensor | None = None) -> Tensor:
         """A row whose slot is -1 pads a graph, and goes to no expert."""
+        assert isinstance(x, Tensor)  # the router needs it as it is
         logits = self.router(x, adapters)
         routing = self._route(logits[:, : self._config.count], slots, self._config.chosen, self.experts.held)
         y = self.experts(x, routing)

@@ -157,6 +157,7 @@ def _auto_round(raw: Mapping[str, Any]) -> list[Scheme]:
     older = raw.get("backend") if str(raw.get("backend")).startswith("auto_round:") else "auto"
     packing = _AUTO_ROUND_PACKINGS[_option(raw, "packing_format", older, *_AUTO_ROUND_PACKINGS)]
     schemes = []
+    changes: Mapping[str, Any]
     for changes in ({}, *(raw.get("extra_config") or {}).values()):
         each = {**raw, **changes}
         if (bits := each.get("bits")) not in (16, 32):
@@ -174,7 +175,9 @@ def _fp8(raw: Mapping[str, Any]) -> list[Scheme]:
     _option(raw, "scale_fmt", "float", "float")
     if block := raw.get("weight_block_size"):
         outputs, inputs = _block(block)
-        return [Scheme(_LAYOUTS + "BlockFp8Layout", WeightFormat("fp8", inputs), outputs)]
+        return [
+            Scheme(_LAYOUTS + "BlockFp8Layout", WeightFormat("fp8", inputs, fp8_activations=inputs == 128), outputs)
+        ]
     whole_rows = WeightFormat("fp8", fp8_activations=True)
     return [Scheme(_LAYOUTS + name, whole_rows, None) for name in ("ByteLayout", "BlockFp8Layout")]
 
@@ -202,7 +205,7 @@ def _config_group(group: Mapping[str, Any], default_format: str | None) -> Schem
         outputs = None if strategy == "tensor" else 1
         inputs = _group_size(weights.get("group_size")) if strategy == "group" else None
     if is_fp8:
-        rounds_inputs = (group.get("input_activations") or {}).get("type") == "float" and inputs is None
+        rounds_inputs = (group.get("input_activations") or {}).get("type") == "float" and inputs in (None, 128)
         weight_format = WeightFormat("fp8", inputs, rounds_inputs)
     else:
         weight_format = _integers(bits if packed else 8, inputs)

@@ -5,7 +5,7 @@ from torch import Tensor
 from vl_engine.layers.attention import PagedAttention
 from vl_engine.layers.forward_batch import ForwardBatch
 from vl_engine.layers.kv_cache import KVSpec
-from vl_engine.layers.linear import ColumnParallelLinear, RowParallelLinear
+from vl_engine.layers.linear import Activations, ColumnParallelLinear, RowParallelLinear
 from vl_engine.layers.module import LayerContext
 from vl_engine.layers.norm import HeadNorms
 from vl_engine.layers.rotary import CosSin, pair_order
@@ -40,7 +40,7 @@ class GatedAttention(SelfAttention):
         self._head_dim, self._gates = size, len(shard)
         self.peak_values = (5 * len(heads) + 4 * len(kv_heads)) * size
 
-    def __call__(self, x: Tensor, rope: CosSin, batch: ForwardBatch) -> Tensor:
+    def __call__(self, x: Activations, rope: CosSin, batch: ForwardBatch) -> Tensor:
         projected = self.qkv_proj(x, batch.adapters)
         gates = projected[:, : self._gates]
         x = self.attention(projected[:, self._gates :].contiguous(), rope, batch)

@@ -53,7 +53,7 @@ class StackedMatrices:
             out, x, self.codes, self.groups, *(sort or (routing.experts, None)), count,
             routing.experts.shape[1] if gated else 1, self.outputs, self.inputs, self.groups.shape[2],
             self.codes[0].numel(), self.groups[0].numel(), output_tiles, *self.format, gated, tile.tokens, tile.outputs,
-            dense_inputs, num_warps=tile.warps, num_stages=tile.stages,
+            dense_inputs, tile.stages, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         return out
 
@@ -78,7 +78,7 @@ class FusedExperts:
 def _expert_product(
     out, x, codes, groups, order, starts, experts, pairs_in_a_row, outputs, inputs, padded_outputs,
     codes_stride, groups_stride, output_tiles, KIND: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DENSE_INPUTS: tl.constexpr,
+    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, DENSE_INPUTS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program multiplies up to ROWS pairs of one expert by OUTPUTS of its outputs.
 
@@ -105,7 +105,7 @@ def _expert_product(
         else:
             acc = packed_product(
                 sources, live, weights, groups + expert * groups_stride, output, inputs, padded_outputs,
-                0, (inputs + (_INPUTS - 1)) // _INPUTS, KIND, GROUP, SHARED,
+                0, (inputs + (_INPUTS - 1)) // _INPUTS, KIND, GROUP, SHARED, STAGES,
             )  # fmt: skip
         if GATED:
             gate, up = tl.split(tl.trans(acc).reshape(ROWS, OUTPUTS // 2, 2))

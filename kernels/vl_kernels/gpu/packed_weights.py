@@ -89,7 +89,7 @@ def _pack_words(codes: Tensor) -> Tensor:
 @triton.jit
 def packed_product(
     rows, live, codes, groups, output, inputs, padded_outputs, first_tile, end_tile,
-    KIND: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """float32 [outputs, tokens], over a run of the tiles of inputs. `rows` points to each token's, [1, tokens].
 
@@ -98,10 +98,8 @@ def packed_product(
     """
     DTYPE: tl.constexpr = rows.dtype.element_ty
     acc = tl.zeros((output.shape[0], rows.shape[1]), tl.float32)
-    upcoming = load_groups(groups, first_tile, output, padded_outputs, GROUP, SHARED)
-    for tile in range(first_tile, end_tile):
-        group = upcoming  # Triton does not pipeline so small a load, so it is made one tile ahead
-        upcoming = load_groups(groups, tl.minimum(tile + 1, end_tile - 1), output, padded_outputs, GROUP, SHARED)
+    for tile in tl.range(first_tile, end_tile, num_stages=STAGES):  # given here, they apply to the scales' load too
+        group = load_groups(groups, tile, output, padded_outputs, GROUP, SHARED)
         column = tile * _INPUTS + tl.arange(0, _INPUTS)[:, None]
         x = tl.load(rows + column, live & (column < inputs), other=0.0)
         weights, scales = unpack_tile(codes, group, tile, output, inputs, padded_outputs, DTYPE, KIND)
@@ -115,8 +113,12 @@ def packed_product(
 @triton.jit
 def load_groups(groups, tile, output, padded_outputs, GROUP: tl.constexpr, SHARED: tl.constexpr):
     """[outputs, TILE_INPUTS / SHARED]"""
-    index = (tile * _INPUTS + tl.arange(0, _INPUTS // SHARED) * SHARED) // GROUP
-    return tl.load(groups + index[None, :] * padded_outputs + output[:, None])
+    if SHARED == _INPUTS:
+        group = tl.load(groups + tile * _INPUTS // GROUP * padded_outputs + output)[:, None]
+    else:
+        index = (tile * _INPUTS + tl.arange(0, _INPUTS // SHARED) * SHARED) // GROUP
+        group = tl.load(groups + index[None, :] * padded_outputs + output[:, None])
+    return group
 
 
 @triton.jit

@@ -49,7 +49,7 @@ class PackedLinear:
         _quantized_product[token_tiles, output_tiles, splits](
             out, partials, x, weights.codes, weights.groups, self._wide_bias, tokens, self.outputs, self.inputs,
             self._padded_outputs, self._input_tiles, split_tiles, *weights.format, tile.tokens, tile.outputs,
-            num_warps=tile.warps, num_stages=tile.stages,
+            tile.stages, num_warps=tile.warps,
         )  # fmt: skip
         if splits > 1:
             _sum_splits[(ceil_div(out.numel(), MERGE_ELEMENTS),)](
@@ -79,6 +79,7 @@ class PackedLinear:
 def _quantized_product(
     out, partials, x, codes, groups, bias, tokens, outputs, inputs, padded_outputs, input_tiles, split_tiles,
     KIND: tl.constexpr, GROUP: tl.constexpr, SHARED: tl.constexpr, TOKENS: tl.constexpr, OUTPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """One program multiplies TOKENS rows by OUTPUTS outputs, over one split of the inputs.
 
@@ -90,7 +91,7 @@ def _quantized_product(
     split = tl.program_id(2)
     acc = packed_product(
         x + token * inputs, token < tokens, codes, groups, stored, inputs, padded_outputs,
-        split * split_tiles, tl.minimum((split + 1) * split_tiles, input_tiles), KIND, GROUP, SHARED,
+        split * split_tiles, tl.minimum((split + 1) * split_tiles, input_tiles), KIND, GROUP, SHARED, STAGES,
     )  # fmt: skip
     acc += tl.load(bias + stored, split == 0, other=0.0)[:, None]
     place, inside = token * outputs + output[:, None], (token < tokens) & (output[:, None] < outputs)

@@ -6,15 +6,7 @@ from dataclasses import dataclass
 from vl_engine.outputs import MediaInfo, Region
 from vl_engine.protocol.logprobs import Logprobs, PromptLogprobs
 from vl_engine.protocol.request import FinishReason, Timings
-
-
-@dataclass(frozen=True)
-class ToolCallDelta:
-    """The next piece of a tool call."""
-
-    index: int  # among the choice's calls
-    name: str | None  # on a call's first delta only
-    arguments: str
+from vl_engine.tools.parser import ToolCallDelta
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from vl_engine.frontend.events import FinishInfo, OutputEvent, PrefillInfo, ToolCallDelta
-from vl_engine.frontend.tool_calls import ToolCallParser, merge_deltas
-from vl_engine.inputs.prompts.conversation import ToolSet
+from vl_engine.frontend.events import FinishInfo, OutputEvent, PrefillInfo
+from vl_engine.tools.formats import FORMATS
+from vl_engine.tools.in_reasoning import TrailingCalls
+from vl_engine.tools.parser import ToolCallDelta, merge_deltas
+from vl_engine.tools.toolset import ToolSet
 from vl_engine.outputs import Region
 from vl_engine.protocol.logprobs import Logprobs
 from vl_engine.protocol.request import Timings, Update
@@ -16,7 +18,10 @@ class OutputProcessor:
     """Parses a choice's text as it streams: tool calls as they come, and regions at its end."""
 
     def __init__(self, tools: ToolSet, find_regions: RegionFinder | None, splits_reasoning: bool = False) -> None:
-        self._parser = ToolCallParser(tools) if tools.definitions else None
+        self._parser = FORMATS[tools.format].parser(tools) if tools.definitions else None
+        self._tools = tools
+        # No grammar holds in the reasoning, so a call there could break a strict tool's schema.
+        self._trailing = TrailingCalls() if splits_reasoning and self._parser and not tools.has_strict else None
         self._find_regions, self._splits_reasoning = find_regions, splits_reasoning
         self._token_ids: list[int] = []  # of the answer, kept only for the regions
         self._first = True
@@ -27,8 +32,13 @@ class OutputProcessor:
         self._first, event.reasoning_tokens = False, update.reasoning_tokens
         if self._splits_reasoning:
             event.reasoning = update.reasoning
+        if self._trailing:
+            event.reasoning, calls = self._part_reasoning(self._trailing, update)
+            event.text = calls + text
         if self._parser:
-            segments = self._parser.push(text) + (self._parser.flush() if update.finish_reason else [])
+            segments = self._parser.push(event.text)
+            if update.finish_reason:
+                segments += self._parser.flush(cut_short=update.finish_reason != "stop")
             event.content = "".join(segment for segment in segments if isinstance(segment, str))
             event.tool_calls = merge_deltas(segment for segment in segments if isinstance(segment, ToolCallDelta))
         if self._find_regions:
@@ -45,6 +55,18 @@ class OutputProcessor:
                 timings=update.report.timings if update.report else Timings(),
             )
         return event
+
+    def _part_reasoning(self, trailing: TrailingCalls, update: Update) -> tuple[str, str]:
+        """The new reasoning, and the calls that it ends in if the model stops with no answer after them."""
+        reasoning, answers = trailing.push(update.reasoning), bool(update.text.strip())
+        if not (answers or update.finish_reason):
+            return reasoning, ""
+        held, self._trailing = trailing.take(), None
+        if update.finish_reason == "stop" and not answers:
+            trial = FORMATS[self._tools.format].parser(self._tools)
+            if not any(isinstance(segment, str) for segment in trial.push(held) + trial.flush()):
+                return reasoning, held
+        return reasoning + held, ""
 
 
 class OutputCollector:

@@ -17,6 +17,8 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.protocol.fields import as_json, as_list, as_text
 from vl_engine.sampling_params import StructuredOutputsParams
+from vl_engine.structured.equivalents import supported
+from vl_engine.structured.patterns import supported_regex, whole_regex
 from vl_engine.structured.gbnf import gbnf_as_lark, is_gbnf
 from vl_engine.structured.parser import MAX_OPTIONAL_PROPERTIES, consume_without_gil, error_of, new_parser
 from vl_engine.structured.schema import ExpansionBudget, ExpansionError, closed, most_optional_properties
@@ -41,13 +43,13 @@ class LarkGrammar(StructuredOutputsParams):
     param: str  # the request's field that an error in it names
     slow: bool = False  # to compile, as its check found
     salt: bytes = b""  # grammars with different salts share no cache entry
-    # Lines that were made from one schema each: the number, from 1; what to call that schema; and its field.
-    sources: tuple[tuple[int, str, str], ...] = ()
+    # Lines that were made from one schema each: their numbers, from 1; what to call that schema; and its field.
+    sources: tuple[tuple[range, str, str], ...] = ()
 
     def refusal(self, compile_error: str) -> RequestError:
         place = re.match(r"at (\d+)\(\d+\): (.*?)(?:\n +\d+ \| |\Z)", compile_error, re.DOTALL)
-        for line, subject, param in self.sources:
-            if place and line == int(place[1]):
+        for lines, subject, param in self.sources:
+            if place and int(place[1]) in lines:
                 return RequestError(str(unenforceable(place[2], subject)), param)
         return unenforceable(compile_error, self.param)
 
@@ -194,23 +196,23 @@ def lark_of(params: StructuredOutputsParams, config: Mapping[str, Any]) -> LarkG
 
 
 def _grammar_of(params: StructuredOutputsParams, config: Mapping[str, Any]) -> str:
-    from llguidance import regex_to_lark
-
     param = _param_of(params)
     if params.json_object or params.json is not None:
         return f"start: {json_rule(params, config, ExpansionBudget())}"
     if params.regex is not None:
-        return f"start: /{regex_to_lark(as_text(params.regex, param))}/"
+        regex = as_text(params.regex, param)
+        if "(?=" in regex or "(?!" in regex:
+            with refusing(param):
+                regex = whole_regex(supported_regex(f"^(?:{regex})$", budget := ExpansionBudget()), budget)
+        return f"start: {regex_terminal(regex)}"
     if params.choice is not None:
         if not as_list(params.choice, param):
             raise RequestError(f"The choice list in {param} must not be empty.", param)
         literals = (literal(as_text(choice, param)) for choice in params.choice)
         return f"start: CHOICE\nCHOICE: {' | '.join(literals)}"
     grammar = as_text(params.grammar, param)
-    try:
+    with refusing(param):
         return gbnf_as_lark(grammar) if is_gbnf(grammar) else grammar
-    except ValueError as error:
-        raise unenforceable(str(error), param) from None
 
 
 def _schema_of(params: StructuredOutputsParams, param: str) -> Mapping[str, Any]:
@@ -230,33 +232,59 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def json_rule(
-    params: StructuredOutputsParams, config: Mapping[str, Any], budget: ExpansionBudget, param: str | None = None
-) -> str:
-    """The right side of a Lark rule. The options are ours alone: a schema's own could switch its checks off."""
-    param = param or _param_of(params)
+def regex_terminal(regex: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(regex, 'd')}/"  # \d is ASCII's digits alone, which any parser of numbers takes
+
+
+def json_rule(params: StructuredOutputsParams, config: Mapping[str, Any], budget: ExpansionBudget) -> str:
+    """The right side of a Lark rule."""
+    param = _param_of(params)
     schema = _schema_of(params, param)
+    if params.disable_any_whitespace or params.whitespace_pattern == "":
+        config = {**config, "disable_any_whitespace": True}
+    closes = bool(params.disable_additional_properties or config.get("disable_additional_properties"))
+    with refusing(param):
+        return json_syntax(enforceable(schema, closes, budget), config, as_text(params.whitespace_pattern or "", param))
+
+
+def enforceable(schema: Mapping[str, Any], closes_objects: bool, budget: ExpansionBudget) -> dict[str, Any]:
+    """The schema in the keywords that llguidance has. Call it within `refusing`."""
     if (optional := most_optional_properties(schema)) > MAX_OPTIONAL_PROPERTIES:
-        raise unenforceable(
+        raise ValueError(
             f"an object has {optional} optional properties in a row, and may have {MAX_OPTIONAL_PROPERTIES}. "
-            "Make some required, or group them in nested objects.",
-            param,
+            "Make some required, or group them in nested objects."
         )
-    if params.disable_additional_properties or config.get("disable_additional_properties"):
-        try:
-            schema = closed(schema, budget)
-        except ExpansionError:
-            raise unenforceable(
-                "its objects are too large once the parts that allOf, anyOf and $ref join are written out. "
-                "Use fewer objects with shared parts, or make those parts smaller.",
-                param,
-            ) from None
-        except RecursionError:
-            raise unenforceable("it is too deeply nested.", param) from None
-    options: dict[str, Any] = {"whitespace_pattern": as_text(params.whitespace_pattern or _WHITESPACE, param)}
-    if params.disable_any_whitespace or config.get("disable_any_whitespace") or params.whitespace_pattern == "":
+    return supported(closed(schema, budget) if closes_objects else schema, budget)
+
+
+def json_syntax(schema: Mapping[str, Any], config: Mapping[str, Any], whitespace: str = "") -> str:
+    """Lark for an `enforceable` schema. The options are ours alone: a schema's own could switch its checks off."""
+    options: dict[str, Any] = {"whitespace_pattern": whitespace or _WHITESPACE}
+    if config.get("disable_any_whitespace"):
         options = {"whitespace_flexible": False}
     return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
+
+
+@contextmanager
+def refusing(param: str, subject: str | None = None) -> Iterator[None]:
+    """Turns each way in which a schema or a grammar cannot be rewritten into a refusal of the field `param`."""
+    try:
+        yield
+        return
+    except RequestError:
+        raise
+    except ValueError as error:
+        reason = str(error)
+    except ExpansionError:
+        reason = (
+            "it is too large once the parts that allOf, anyOf and $ref join, and any lookaheads, are written out. "
+            "Use fewer objects with shared parts, or make those parts smaller."
+        )
+    except RecursionError:
+        reason = "it is too deeply nested."
+    raise RequestError(str(unenforceable(reason, subject or param)), param)
 
 
 class _GuidanceTokenizer:

@@ -12,6 +12,7 @@ _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties")
 # Those that hold more schemas of the same value.
 _ALTERNATIVES = ("anyOf", "oneOf")
 _COMBINED = ("allOf", *_ALTERNATIVES)
+_OF_THE_ROOT = ("$defs", "definitions", "$id", "$schema")
 _ON_OTHER_KEYS = ("additionalProperties", "unevaluatedProperties")
 
 _MAX_EXPANSION = 2**20  # characters
@@ -19,13 +20,14 @@ _CHARACTERS_A_NAME = 10  # beside its own, in a list of properties; also what lo
 
 
 class ExpansionError(Exception):
-    """Closing a schema's objects would write or read too much."""
+    """Rewriting a schema would write or read too much."""
 
 
 class ExpansionBudget:
-    """What closing may add to the schemas of one request. Each of many objects may take the names of one large part."""
+    """What rewriting may add to the schemas of one request. Many objects may each take the names of one large part."""
 
     def __init__(self) -> None:
+        self.patterns: dict[str, str] = {}  # those rewritten so far, each of which takes its time once
         self._left = _MAX_EXPANSION
 
     def spend(self, characters: int) -> None:
@@ -39,16 +41,36 @@ def closed(schema: Mapping[str, Any], budget: ExpansionBudget) -> dict[str, Any]
     return _SchemaCloser(schema, budget).result()
 
 
+def standalone(root: Mapping[str, Any], node: Mapping[str, Any], budget: ExpansionBudget) -> dict[str, Any]:
+    """A schema within `root`, together with all that it refers to."""
+    names: dict[str, str] = {}  # in $defs, by reference
+    definitions: dict[str, Any] = {}
+
+    def copy(inner: Any) -> Any:
+        if not isinstance(inner, Mapping):
+            return inner
+        budget.spend(_CHARACTERS_A_NAME)
+        own = with_inner_schemas({key: inner[key] for key in inner if key not in _OF_THE_ROOT}, copy, copy)
+        if (target := target_of(root, inner)) is not None:
+            if inner["$ref"] not in names:
+                name = names[inner["$ref"]] = f"part-{len(names)}"
+                definitions[name] = copy(target)
+            own["$ref"] = f"#/$defs/{names[inner['$ref']]}"
+        return own
+
+    return copy(node) | {"$defs": definitions}
+
+
 def most_optional_properties(schema: Any) -> int:
     """The longest run of optional properties in any of the schema's objects."""
     most, waiting = 0, [schema]
     while waiting:
         if isinstance(node := waiting.pop(), Mapping):
-            required = set(_required(node))
-            runs = groupby(_mapping(node, "properties"), key=required.__contains__)
+            needed = set(required(node))
+            runs = groupby(mapping(node, "properties"), key=needed.__contains__)
             most = max([most, *(len(list(run)) for is_required, run in runs if not is_required)])
-            waiting += (inner for keyword in _NAMED for inner in _mapping(node, keyword).values())
-            waiting += (inner for keyword in (*_INNER, *_COMBINED) for inner in _listed(node, keyword))
+            waiting += (inner for keyword in _NAMED for inner in mapping(node, keyword).values())
+            waiting += (inner for keyword in (*_INNER, *_COMBINED) for inner in listed(node, keyword))
     return most
 
 
@@ -67,52 +89,42 @@ class _SchemaCloser:
     def result(self) -> dict[str, Any]:
         schema = self._closed(self._root)
         if self._open_copies:
-            schema["$defs"] = {**_mapping(schema, "$defs"), **self._open_copies}
+            schema["$defs"] = {**mapping(schema, "$defs"), **self._open_copies}
         return schema
 
     def _closed(self, node: Any) -> Any:
         if not isinstance(node, Mapping):
             return node
         lists = "properties" in node or "patternProperties" in node
-        parts = lists + ("$ref" in node) + len(_listed(node, "allOf")) + sum(key in node for key in _ALTERNATIVES)
+        parts = lists + ("$ref" in node) + len(listed(node, "allOf")) + sum(key in node for key in _ALTERNATIVES)
         if parts <= 1:
-            copy = self._copy(node, self._closed)
+            copy = with_inner_schemas(node, self._closed, self._closed)
             if lists and not any(keyword in node for keyword in _ON_OTHER_KEYS):
-                unlisted = {name: True for name in _required(node) if name not in _mapping(node, "properties")}
+                unlisted = {name: True for name in required(node) if name not in mapping(node, "properties")}
                 if unlisted and "patternProperties" not in node:
-                    copy["properties"] = {**_mapping(copy, "properties"), **unlisted}
+                    copy["properties"] = {**mapping(copy, "properties"), **unlisted}
                 copy["additionalProperties"] = False
             return copy
         copy, every = self._open(node), list(self._parts(node))
         says_more = any(keyword in part for part in every for keyword in (*_ON_OTHER_KEYS, "patternProperties"))
         if not says_more and any("properties" in part for part in every):
-            names = {name: True for part in every for name in (*_mapping(part, "properties"), *_required(part))}
-            copy["allOf"] = [*_listed(copy, "allOf"), {"properties": names, "additionalProperties": False}]
+            names = {name: True for part in every for name in (*mapping(part, "properties"), *required(part))}
+            copy["allOf"] = [*listed(copy, "allOf"), {"properties": names, "additionalProperties": False}]
         return copy
 
     def _open(self, node: Any) -> Any:
         """The object itself stays open, and the objects inside it are closed."""
         if not isinstance(node, Mapping):
             return node
-        copy = self._copy(node, self._open)
-        if isinstance(target := self._target(node), Mapping):
+        copy = with_inner_schemas(node, self._closed, self._open)
+        if isinstance(target := target_of(self._root, node), Mapping):
             reference = node["$ref"]
             if reference not in self._open_names:
                 name = self._open_names[reference] = f"open-part-{len(self._open_names)}"
-                own = {key: value for key, value in target.items() if key not in ("$defs", "definitions", "$id")}
+                own = {key: value for key, value in target.items() if key not in _OF_THE_ROOT}
                 self._budget.spend(len(json.dumps(own, ensure_ascii=False)))
                 self._open_copies[name] = self._open(own)
             copy["$ref"] = f"#/$defs/{self._open_names[reference]}"
-        return copy
-
-    def _copy(self, node: Mapping[str, Any], part: Callable[[Any], Any]) -> dict[str, Any]:
-        copy = dict(node)
-        for keyword, value in node.items():
-            if keyword in _NAMED and isinstance(value, Mapping):
-                copy[keyword] = {name: self._closed(inner) for name, inner in value.items()}
-            elif keyword in _INNER or keyword in _COMBINED:
-                rewrite = part if keyword in _COMBINED else self._closed
-                copy[keyword] = list(map(rewrite, value)) if isinstance(value, list | tuple) else rewrite(value)
         return copy
 
     def _parts(self, node: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
@@ -122,33 +134,48 @@ class _SchemaCloser:
             self._budget.spend(_CHARACTERS_A_NAME)
             if isinstance(part := waiting.pop(), Mapping) and id(part) not in seen:
                 seen.add(id(part))
-                names = *_mapping(part, "properties"), *_listed(part, "required"), part.get("$ref", "")
+                names = *mapping(part, "properties"), *listed(part, "required"), part.get("$ref", "")
                 self._budget.spend(sum(len(str(name)) + _CHARACTERS_A_NAME for name in names))
                 yield part
-                waiting += reversed([self._target(part), *(p for key in _COMBINED for p in _listed(part, key))])
+                waiting += reversed([target_of(self._root, part), *(p for key in _COMBINED for p in listed(part, key))])
 
-    def _target(self, node: Mapping[str, Any]) -> Any:
-        """What the node's `$ref` points at, if that is a JSON pointer within the schema."""
-        reference = node.get("$ref")
-        if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+
+def with_inner_schemas(
+    node: Mapping[str, Any], inner: Callable[[Any], Any], part: Callable[[Any], Any]
+) -> dict[str, Any]:
+    """A copy in which `inner` has rewritten the schemas of other values, and `part` the others of the same value."""
+    copy = dict(node)
+    for keyword, value in node.items():
+        if keyword in _NAMED and isinstance(value, Mapping):
+            copy[keyword] = {name: inner(each) for name, each in value.items()}
+        elif keyword in _INNER or keyword in _COMBINED:
+            rewrite = part if keyword in _COMBINED else inner
+            copy[keyword] = list(map(rewrite, value)) if isinstance(value, list | tuple) else rewrite(value)
+    return copy
+
+
+def target_of(root: Mapping[str, Any], node: Mapping[str, Any]) -> Any:
+    """What the node's `$ref` points at, if that is a JSON pointer within the schema."""
+    reference = node.get("$ref")
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        try:
+            target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
             return None
-        target: Any = self._root
-        for step in unquote(reference).split("/")[1:]:
-            try:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return target
+    return target
 
 
-def _mapping(node: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
+def mapping(node: Mapping[str, Any], keyword: str) -> Mapping[str, Any]:
     return value if isinstance(value := node.get(keyword), Mapping) else {}
 
 
-def _listed(node: Mapping[str, Any], keyword: str) -> list[Any]:
+def listed(node: Mapping[str, Any], keyword: str) -> list[Any]:
     value = node.get(keyword, [])
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _required(node: Mapping[str, Any]) -> list[str]:
-    return [name for name in _listed(node, "required") if isinstance(name, str)]
+def required(node: Mapping[str, Any]) -> list[str]:
+    return [name for name in listed(node, "required") if isinstance(name, str)]

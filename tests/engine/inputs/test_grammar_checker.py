@@ -10,7 +10,8 @@ from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.inputs import isolation
 from vl_engine.inputs.grammar_checker import GrammarChecker
-from vl_engine.inputs.prompts.tools import read_tools, tool_constraint
+from vl_engine.tools.constraint import tool_constraint
+from vl_engine.tools.toolset import read_tools
 
 SCHEMA = {"type": "object", "properties": {"level": {"type": "integer"}}}
 

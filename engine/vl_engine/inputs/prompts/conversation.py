@@ -9,6 +9,7 @@ from itertools import accumulate, takewhile
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from vl_engine.inputs.media.loader import MediaRef
+from vl_engine.tools.toolset import ToolSet
 
 Role = Literal["system", "user", "assistant", "tool"]
 
@@ -40,16 +41,6 @@ class ChatMessage(TypedDict):
     reasoning_content: NotRequired[str]  # of an assistant's turn; the template decides whether it is shown
     tool_call_id: NotRequired[str]
     tool_calls: NotRequired[list[MessageToolCall]]
-
-
-@dataclass(frozen=True)
-class ToolSet:
-    """The tools offered to the model, and how it may use them."""
-
-    definitions: tuple[dict[str, Any], ...] = ()  # in OpenAI's form, as the template shows them to the model
-    required: bool = False  # the answer must consist of calls
-    named: str | None = None  # the answer must be one call of this function
-    parallel: bool = True  # an answer may hold several calls
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,13 @@
-"""Separates Qwen's `<tool_call>` blocks from the rest of an answer, as it streams."""
+"""Reads calls in the JSON form of Qwen2.5 and Qwen3, which vLLM calls hermes."""
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from itertools import groupby
 from typing import Any
 
-from vl_engine.frontend.events import ToolCallDelta
-from vl_engine.frontend.json_repair import JsonRepairer, repair_json
-from vl_engine.inputs.prompts.conversation import ToolSet
+from vl_engine.tools.json_repair import JsonRepairer, repair_json
+from vl_engine.tools.parser import CLOSE, ToolCallParser
+from vl_engine.tools.toolset import ToolSet
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("(?:[^"\\]|\\.){0,256}+")\s*,\s*"arguments"\s*:\s*(?=\{)')
 _BEFORE_OBJECT = re.compile(r"\s*+(?:\[\s*+|```(?:json)?\s*+)?(?=\{)")  # a list of calls, or a code fence
 _TAG = re.compile("</?tool_call>")  # either ends a block
@@ -20,63 +17,24 @@ _CALL_KEYS = ("name", "id", "type")
 _CALL_FIELDS = re.compile(r'(?:"(?:id|type)"\s*+:\s*+"[^"]*+"[\s,}]*+)*+')  # after the arguments
 
 
-Segment = str | ToolCallDelta  # a string is content
-
-
-class ToolCallParser:
-    """An incremental parser. However the text is cut into pieces, it gives the same content and calls.
-
-    A block that is not a call of an offered tool stays in the content. Whitespace next to a call is dropped.
-    """
-
+class HermesParser(ToolCallParser):
     def __init__(self, tools: ToolSet) -> None:
-        self.calls = 0
-        self._names = {tool["function"]["name"] for tool in tools.definitions}
-        self._single = not tools.parallel
-        self._state: Callable[[], bool] = self._in_content  # consumes some text, and says whether to go on
-        self._text = ""  # not consumed yet
-        self._space = ""  # held back, in case a call follows it
-        self._after_call = False
-        self._muted = False  # in a call after the first, where only one is allowed
-        self._opening = ""  # what came before the object being read, which is content if that is no call
-        self._repairer = JsonRepairer()  # of that object, or of its arguments
+        super().__init__(tools)
+        self._repairer = JsonRepairer()  # of the object being read, or of its arguments
         self._object: list[str] = []  # its repaired text, until it is known to be a call
         self._read = 0  # how much of `_text` that stands for
         self._strings_hold_tags = True  # until that has been assumed in vain: each time costs a second reading
-        self._segments: list[Segment] = []
 
-    def push(self, text: str) -> list[Segment]:
-        self._text += text
-        while self._state():
-            pass
-        segments, self._segments = self._segments, []
-        return segments
-
-    def flush(self) -> list[Segment]:
-        if self._state == self._in_object:
+    def _end_block(self, cut_short: bool) -> None:
+        while self._state == self._in_object:
             self._give_up_object()
-            return self.push("") + self.flush()
+            self._run()
         if self._state == self._in_arguments:
             self._delta(None, self._repairer.rest)
         elif self._state == self._in_block:
             self._content(self._opening + self._text)
-        elif self._state == self._in_content:
-            self._content(self._text)
-        elif not _CLOSE.startswith(words := self._after_end_of_call()):
+        elif self._state == self._in_tail and not CLOSE.startswith(words := self._after_end_of_call()):
             self._content_after_call(words)  # models sometimes go on without the closing tag
-        if self._space:
-            self._segments.append(self._space)
-        self._text = self._space = ""
-        return self.push("")
-
-    def _in_content(self) -> bool:
-        before, found, self._text = self._text.partition(_OPEN)
-        if found:
-            self._opening, self._state = _OPEN, self._in_block
-        elif (start := before.rfind("<")) >= 0 and _OPEN.startswith(before[start:]):
-            before, self._text = before[:start], before[start:]
-        self._content(before)
-        return bool(found)
 
     def _in_block(self) -> bool:
         """Up to the block's first object. If it does not begin with one, it is content up to the next tag."""
@@ -154,36 +112,8 @@ class ToolCallParser:
         self._begin(call["name"], text.encode(errors="backslashreplace").decode())
         return True
 
-    def _is_offered(self, name: Any) -> bool:
-        return isinstance(name, str) and name in self._names
-
-    def _begin(self, name: str, arguments: str) -> None:
-        self._space, self._after_call = "", True
-        self._muted = self._single and self.calls > 0
-        self.calls += not self._muted
-        self._delta(name, arguments)
-
-    def _delta(self, name: str | None, arguments: str) -> None:
-        if (name or arguments) and not self._muted:
-            self._segments.append(ToolCallDelta(self.calls - 1, name, arguments))
-
-    def _content(self, text: str) -> None:
-        text = self._space + (text.lstrip() if self._after_call else text)
-        words = text.rstrip()
-        self._space = text[len(words) :]
-        if words:
-            self._after_call = False
-            self._segments.append(words)
-
-
-def merge_deltas(deltas: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
-    """Joins consecutive deltas, leaving one for each call."""
-    calls = (list(run) for _, run in groupby(deltas, key=lambda delta: delta.index))
-    return [ToolCallDelta(run[0].index, run[0].name, "".join(delta.arguments for delta in run)) for run in calls]
-
-
 def _block_end(tag: re.Match[str]) -> int:
-    return tag.end() if tag[0] == _CLOSE else tag.start()
+    return tag.end() if tag[0] == CLOSE else tag.start()
 
 
 def _parsed(text: str) -> Any:

@@ -5,9 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.inputs.shorthand import parse_tool_calls
-from vl_engine.frontend.events import ToolCallDelta
-from vl_engine.frontend.tool_calls import ToolCallParser
-from vl_engine.inputs.prompts.tools import read_tools
+from vl_engine.tools.parser import ToolCallDelta
+from vl_engine.tools.hermes import HermesParser
+from vl_engine.tools.toolset import read_tools
 from vl_engine.outputs import ToolCall
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("zoom", "天气")]
@@ -18,7 +18,7 @@ def block(name, arguments):
 
 
 def streamed(text, step):
-    parser = ToolCallParser(read_tools(TOOLS))
+    parser = HermesParser(read_tools(TOOLS))
     events = [event for start in range(0, len(text), step) for event in parser.push(text[start : start + step])]
     events += parser.flush()
     deltas = [event for event in events if isinstance(event, ToolCallDelta)]
@@ -98,7 +98,7 @@ def test_brackets_left_open_at_the_closing_tag_are_closed():
 
 
 def test_arguments_stream_before_the_call_ends():
-    parser = ToolCallParser(read_tools(TOOLS))
+    parser = HermesParser(read_tools(TOOLS))
     assert parser.push('<tool_call>\n{"name": "zoom", "arguments": {"a') == [
         ToolCallDelta(0, "zoom", ""),
         ToolCallDelta(0, None, '{"a'),

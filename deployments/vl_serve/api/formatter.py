@@ -33,7 +33,9 @@ class Formatter(ABC):
         self.streamed = bool(fields.stream)  # the client asked for server-sent events
         self._logprobs = LogprobEncoder(tokenizer, bool(fields.return_tokens_as_token_ids))
         self._record, self._return_timings = context.record, fields.return_timings
-        self._include_reasoning = fields.include_reasoning is not False
+        self._include_reasoning = fields.shows_reasoning
+        if not all(request.reasoning for request in generation.requests):
+            self.ignored_fields += fields.asking_to_think()
 
     @abstractmethod
     def answer(self, choices: Sequence[OutputEvent]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from vl_engine.errors import RequestError
-from vl_engine.protocol.request import Request
+from vl_engine.inputs.prompts.effort import Effort
 from vl_engine.sampling_params import RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
 from vl_serve.api import unknown_fields
 from vl_serve.api.answer_formats import ResponseFormat, StructuredOutputs
@@ -43,9 +43,6 @@ from vl_serve.api.fields import (
 _MOST_BIASES = 2**18  # more than a vocabulary has tokens
 _MOST_INDICES = 2**14  # more than a context has room for images
 
-# The models know no levels of effort, so each stands for a thinking budget. -1 sets no limit.
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_EFFORT_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096, "high": -1, "xhigh": -1, "max": -1}
 
 
 def _few_biases(value: Any) -> Any:
@@ -176,20 +173,23 @@ class GenerationRequest(ModelRequest):
     @property
     def end_user(self) -> str:
         """Empty if the request names none. Front ends send numbers and objects as well as strings."""
-        names = [name for name in (self.user, self.safety_identifier) if name not in (None, "")]
+        names = [name for name in self._user_names() if name not in (None, "")]
         return ",".join(dict.fromkeys(json.dumps(name, sort_keys=True) for name in names))
 
-    def _effort(self) -> tuple[str, Effort | None]:
-        """The reasoning that is asked for, with the name of the field that asks."""
-        name = "think" if self.enable_thinking is None else "enable_thinking"
-        thinks = getattr(self, name)
-        return name, None if thinks is None else "high" if thinks else "none"
+    @property
+    def shows_reasoning(self) -> bool:
+        return self.include_reasoning is not False
 
-    def check_reasoning(self, requests: Sequence[Request]) -> None:
-        """Refuses to answer without reasoning a request that asks for some."""
-        name, effort = self._effort()
-        if effort not in (None, "none") and not all(request.reasoning for request in requests):
-            raise RequestError(f"{name} is not supported: this model does not reason first; leave it out.", name)
+    def asking_to_think(self) -> list[str]:
+        """The fields that do. Gateways set them for every model, so one that does not reason ignores them."""
+        return [name for name, value in self._thinking().items() if value not in (None, False, "none")]
+
+    def _user_names(self) -> list[Any]:
+        return [self.user, self.safety_identifier]
+
+    def _thinking(self) -> dict[str, bool | Effort | None]:
+        """Each field that turns thinking on or off, or gives an effort, by its name. Later ones overrule."""
+        return {"think": self.think, "enable_thinking": self.enable_thinking}
 
     def _constraints(self) -> dict[str, StructuredOutputsParams | None]:
         given = {"response_format": self.response_format.constraint() if self.response_format else None}
@@ -229,8 +229,6 @@ class GenerationRequest(ModelRequest):
             values.setdefault("min_tokens", self.min_new_tokens)
         if self.repetition_detection:
             values["repetition_detection"] = self.repetition_detection.model_dump()
-        if effort := self._effort()[1]:
-            values.setdefault("thinking_token_budget", _EFFORT_BUDGETS[effort])
         if self.prediction:
             values["prediction"] = self.prediction.text
         if self.logit_bias:
@@ -290,7 +288,13 @@ class ConversationRequest(GenerationRequest, TemplateOptions):
     def chat_arguments(self) -> dict[str, Any]:
         """The keywords of `PromptBuilder.read_chat`."""
         names = ("tool_choice", "parallel_tool_calls", "cache_salt", "end_user", "regions_media_index")
-        return {name: getattr(self, name) for name in names} | self.template_arguments()
+        arguments = {name: getattr(self, name) for name in names} | self.template_arguments()
+        thinking = {
+            "enable_thinking" if isinstance(value, bool) else "reasoning_effort": value
+            for value in self._thinking().values()
+            if value is not None
+        }
+        return arguments | {"chat_template_kwargs": thinking | (self.chat_template_kwargs or {})}
 
 
 class TokenizeRequest(ModelRequest, TemplateOptions):

@@ -3,11 +3,13 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vl_engine.checkpoints.tokenizer import Tokenizer
-from vl_engine.frontend.events import OutputEvent, ToolCallDelta
+from vl_engine.frontend.events import OutputEvent
+from vl_engine.tools.parser import ToolCallDelta
+from vl_serve.api.responses.tools import ToolName
 from vl_engine.frontend.generation import Generation
 from vl_serve.api.chat import region_object
 from vl_serve.api.encoding import json_pieces, server_sent_event
@@ -31,6 +33,7 @@ class ResponsesFormatter(Formatter):
         context: RequestContext,
         model: str,
         tokenizer: Tokenizer,
+        tool_names: Mapping[str, ToolName],  # by the names that the model knows
     ) -> None:
         super().__init__(generation, fields, context, tokenizer)
         params = generation.requests[0].params
@@ -63,7 +66,7 @@ class ResponsesFormatter(Formatter):
         }
         self._items: list[OutputItem] = []
         self._unsent: TokenLogprobs = []  # of tokens that have added no text yet
-        self._numbers = itertools.count()
+        self._numbers, self._tool_names = itertools.count(), tool_names
 
     def answer(self, choices: Sequence[OutputEvent]) -> Iterator[str]:
         for _ in self._advance(choices[0]):
@@ -109,7 +112,7 @@ class ResponsesFormatter(Formatter):
         if event.content or self._ends_without_answer(event):
             yield from self._add_text(event.content)
         for call in (call for call in event.tool_calls if call.name is not None):
-            yield from self._open(OutputCall(call.name or ""))
+            yield from self._open(OutputCall(self._tool_names[call.name or ""]))
             yield from self._add_arguments(call)
         if finish := event.finish:
             cut_short = finish.reason != "stop"
@@ -150,8 +153,8 @@ class ResponsesFormatter(Formatter):
             yield "response.output_text.delta", self._place() | delta
 
     def _add_arguments(self, call: ToolCallDelta) -> _Events:
-        self._items[-1].pieces.append(call.arguments)
-        if call.arguments:
+        (item := self._items[-1]).pieces.append(call.arguments)
+        if call.arguments and isinstance(item, OutputCall) and not item.tool.custom:
             yield "response.function_call_arguments.delta", {**self._place(), "delta": call.arguments}
 
     def _open(self, item: OutputItem) -> _Events:
@@ -172,8 +175,11 @@ class ResponsesFormatter(Formatter):
             place = {**self._place(), "content_index": 0}
             yield "response.reasoning_text.done", {**place, "text": whole}
             yield "response.content_part.done", {**place, "part": item.part()}
+        elif item.tool.custom:
+            yield "response.custom_tool_call_input.delta", {**self._place(), "delta": (text := item.input())}
+            yield "response.custom_tool_call_input.done", {**self._place(), "input": text}
         else:
-            yield "response.function_call_arguments.done", {**self._place(), "name": item.name, "arguments": whole}
+            yield "response.function_call_arguments.done", {**self._place(), "name": item.tool.name, "arguments": whole}
         yield "response.output_item.done", {"output_index": len(self._items) - 1, "item": item.shaped()}
 
     def _open_item(self) -> OutputItem | None:

@@ -1,4 +1,4 @@
-"""The items of a response's output while they are written: reasoning, a message, or a function call."""
+"""The items of a response's output while they are written: reasoning, a message, or a call."""
 
 import secrets
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from vl_engine.protocol.logprobs import Logprobs
 from vl_serve.api.logprobs import LogprobEncoder
 from vl_serve.api.responses import shapes
+from vl_serve.api.responses.tools import ToolName, custom_input
 
 TokenLogprobs = list[tuple[int, Logprobs]]
 
@@ -48,21 +49,25 @@ class OutputMessage:
 
 @dataclass
 class OutputCall:
-    name: str
+    tool: ToolName
     pieces: list[str] = field(default_factory=list)  # of the arguments
     status: shapes.ItemStatus = "in_progress"
-    id: str = field(default_factory=lambda: _new_id("fc"))
     call_id: str = field(default_factory=lambda: _new_id("call"))
 
-    def shaped(self) -> shapes.FunctionCallItem:
-        return {
-            "type": "function_call",
-            "id": self.id,
-            "status": self.status,
-            "call_id": self.call_id,
-            "name": self.name,
-            "arguments": "".join(self.pieces),
-        }
+    def __post_init__(self) -> None:
+        self.id = _new_id("ctc" if self.tool.custom else "fc")
+
+    def input(self) -> str:
+        """Of a custom tool, once the call has ended."""
+        return custom_input("".join(self.pieces))
+
+    def shaped(self) -> shapes.FunctionCallItem | shapes.CustomCallItem:
+        call: shapes.CallItem = {"id": self.id, "status": self.status, "call_id": self.call_id, "name": self.tool.name}
+        if self.tool.namespace:
+            call["namespace"] = self.tool.namespace
+        if self.tool.custom:
+            return {"type": "custom_tool_call", **call, "input": self.input()}
+        return {"type": "function_call", **call, "arguments": "".join(self.pieces)}
 
 
 OutputItem = OutputReasoning | OutputMessage | OutputCall

@@ -20,11 +20,12 @@ from vl_serve.api.fields import (
     Strings,
     only,
 )
-from vl_serve.api.requests import ConversationRequest, Effort
+from vl_serve.api.requests import ConversationRequest
+from vl_engine.inputs.prompts.effort import Effort
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "is not supported: this server stores nothing. Send the whole conversation in input"
-_INPUT = "Text, or items: messages with text, images and files; reasoning; function_call and function_call_output."
+_INPUT = "Text, or items: messages with text, images and files; reasoning; calls of tools, and their outputs."
 
 
 class TextFormat(JsonSchema):
@@ -40,7 +41,7 @@ class TextFormat(JsonSchema):
 
 class TextOptions(RequestFields):
     format: TextFormat | None = None
-    verbosity: Annotated[Any, *only("medium")] = None
+    verbosity: Ignored = None
 
 
 class ReasoningOptions(RequestFields):
@@ -102,9 +103,8 @@ class ResponsesRequest(ConversationRequest):
             return None
         return AutoTruncation(self.max_output_tokens or self.max_completion_tokens or self.max_tokens)
 
-    def _effort(self) -> tuple[str, Effort | None]:
-        effort = self.reasoning.effort if self.reasoning else None
-        return ("reasoning.effort", effort) if effort else super()._effort()
+    def _thinking(self) -> dict[str, bool | Effort | None]:
+        return super()._thinking() | {"reasoning.effort": self.reasoning.effort if self.reasoning else None}
 
     def _constraints(self) -> dict[str, StructuredOutputsParams | None]:
         format = self.text.format if self.text else None

@@ -37,13 +37,22 @@ class ReasoningItem(TypedDict):
     content: list[ReasoningText]
 
 
-class FunctionCallItem(TypedDict):
-    type: Literal["function_call"]
+class CallItem(TypedDict):
     id: str
     status: ItemStatus
     call_id: str
     name: str
+    namespace: NotRequired[str]
+
+
+class FunctionCallItem(CallItem):
+    type: Literal["function_call"]
     arguments: str
+
+
+class CustomCallItem(CallItem):
+    type: Literal["custom_tool_call"]
+    input: str
 
 
 class InputTokensDetails(TypedDict):
@@ -82,7 +91,7 @@ class ResponseObject(TypedDict):
     status: ItemStatus | Literal["failed"]
     error: ResponseFailure | None
     incomplete_details: IncompleteDetails | None
-    output: list[MessageItem | FunctionCallItem | ReasoningItem]
+    output: list[MessageItem | FunctionCallItem | CustomCallItem | ReasoningItem]
     usage: ResponseUsage | None
     media: list[MediaObject]
     regions: NotRequired[list[RegionObject]]
@@ -113,7 +122,7 @@ class ResponseEvent(TypedDict):
     sequence_number: int
     response: NotRequired[ResponseObject]
     output_index: NotRequired[int]
-    item: NotRequired[MessageItem | FunctionCallItem | ReasoningItem]
+    item: NotRequired[MessageItem | FunctionCallItem | CustomCallItem | ReasoningItem]
     item_id: NotRequired[str]
     content_index: NotRequired[int]
     part: NotRequired[OutputText | ReasoningText]
@@ -122,6 +131,7 @@ class ResponseEvent(TypedDict):
     logprobs: NotRequired[list[TokenLogprob]]
     name: NotRequired[str]
     arguments: NotRequired[str]
+    input: NotRequired[str]
     error: NotRequired[ErrorDetail]
     code: NotRequired[str | None]
     message: NotRequired[str]

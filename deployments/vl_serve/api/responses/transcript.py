@@ -1,4 +1,4 @@
-"""Reads a request's input items and tools into the form of a chat, and names a chat's errors as the client would."""
+"""Reads a request's input items into the form of a chat."""
 
 import contextlib
 import re
@@ -8,6 +8,10 @@ from typing import Any
 from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.unread import refuse_unread
 from vl_engine.protocol.fields import as_list, as_object, as_text
+from vl_engine.inputs.prompts.history import most_messages
+from vl_serve.api.responses.request import ResponsesRequest
+from vl_serve.api.responses.tools import CUSTOM_PARAMETER, ToolName, Tools
+from vl_serve.api.transcript import Transcript
 
 _PART_TYPES = {
     "input_text": "text",
@@ -16,48 +20,28 @@ _PART_TYPES = {
     "input_file": "file",
     "input_video": "video_url",
 }
-_FUNCTION_KEYS = ("name", "description", "parameters", "strict")
-_MESSAGE = re.compile(r"messages\[(\d+)\](\.content)?")
 
 
-class Transcript:
-    """A chat's messages, each with the field of the request that it came from."""
-
-    def __init__(self, instructions: str | None, items: str | list[dict[str, Any]] | None, most_items: int) -> None:
-        self.messages: list[dict[str, Any]] = []
-        self._origins: list[tuple[str, str]] = []  # of each message, and of its content
+class ResponsesTranscript(Transcript):
+    def __init__(self, fields: ResponsesRequest, max_messages: int) -> None:
+        super().__init__(fields)
         self._reasoning = ""  # of the items just read; it belongs to the assistant's next words or calls
-        if instructions:
-            self._add({"role": "system", "content": instructions}, "instructions", "instructions")
-        if isinstance(items, str):
+        if fields.instructions:
+            self._add({"role": "system", "content": fields.instructions}, "instructions", "instructions")
+        if isinstance(items := [] if fields.input is None else fields.input, str):
             self._add({"role": "user", "content": items}, "input", "input")
-        elif len(items or ()) > most_items:
-            raise RequestError(f"input may hold at most {most_items} items (max_messages).", "input")
+        elif len(items) > (most := most_messages(max_messages, fields.auto_truncation)):
+            raise RequestError(f"input may hold at most {most} items (max_messages).", "input")
         else:
-            for index, item in enumerate(items or ()):
+            for index, item in enumerate(items):
                 self._add_item(as_object(item, f"input[{index}]"), f"input[{index}]")
         if not self.messages:
             raise RequestError("input must hold at least one message.", "input")
-
-    def field_name(self, param: str) -> str:
-        """The request's own name for a field of the chat."""
-        if found := _MESSAGE.match(param):
-            return self._origins[int(found[1])][bool(found[2])] + param[found.end() :]
-        return {"messages": "input", "response_format": "text.format"}.get(param, param.replace("].function", "]"))
-
-    @contextlib.contextmanager
-    def naming_fields(self) -> Iterator[None]:
-        try:
-            yield
-        except RequestError as error:
-            if error.param and (name := self.field_name(error.param)) != error.param:
-                error.args = (re.sub(rf"(?<!\w){re.escape(error.param)}", name, str(error), count=1),)
-                error.param = name
-            raise
-
-    def _add(self, message: dict[str, Any], origin: str, content_origin: str) -> None:
-        self.messages.append(message)
-        self._origins.append((origin, content_origin))
+        tools = Tools(fields.tools or [], max_messages)
+        self.tool_names = tools.names
+        self.origins |= {"messages": "input", "response_format": "text.format", **tools.origins}
+        self.options |= {"tools": tools.functions, "tool_choice": tools.choice(fields.tool_choice)}
+        self.options["auto_truncation"] = fields.auto_truncation
 
     def _add_item(self, item: dict[str, Any], param: str) -> None:
         last = self.messages[-1] if self.messages else {}
@@ -71,14 +55,16 @@ class Transcript:
                     refuse_unread(item, ["content", "images"], param)
                     message = {"role": item.get("role"), "content": content, "images": item.get("images")}
                     self._add(message, param, f"{param}.content")
-            case "function_call":
-                refuse_unread(item, ["arguments"], param, "Put a call's arguments in arguments.")
-                function = {key: as_text(item.get(key), f"{param}.{key}") for key in ("name", "arguments")}
+            case "function_call" | "custom_tool_call" as kind:
+                key = "arguments" if kind == "function_call" else "input"
+                refuse_unread(item, [key], param, f"Put a call's arguments in {key}.")
+                name, text = ToolName.of(item, param), as_text(item.get(key), f"{param}.{key}")
+                function = {"name": name.joined, "arguments": {CUSTOM_PARAMETER: text} if key == "input" else text}
                 call = {"id": as_text(item.get("call_id", ""), f"{param}.call_id"), "function": function}
                 if last.get("role") != "assistant":
                     self._add(last := {"role": "assistant"}, param, param)
                 last.setdefault("tool_calls", []).append(call)
-            case "function_call_output":
+            case "function_call_output" | "custom_tool_call_output":
                 refuse_unread(item, ["output"], param, "Put a call's result in output.")
                 call_id = as_text(item.get("call_id", ""), f"{param}.call_id")
                 output = _content(item.get("output"), f"{param}.output")
@@ -91,34 +77,11 @@ class Transcript:
                 advice = "Send the item itself; in most clients, set store to false."
                 raise RequestError(f"{param} refers to a stored item, and this server stores nothing. {advice}", param)
             case _:
-                kinds = "message, reasoning, function_call or function_call_output"
+                kinds = "message, reasoning, function_call or custom_tool_call, or the output of either call"
                 raise RequestError(f"{param}.type must be {kinds}.", f"{param}.type")
         reasoning, self._reasoning, last = self._reasoning, "", self.messages[-1]
         if reasoning and last.get("role") == "assistant":
             last["reasoning"] = last.get("reasoning", "") + reasoning
-
-
-def chat_tools(tools: list[dict[str, Any]] | None) -> list[dict[str, Any]]:
-    return [_chat_tool(tool, f"tools[{index}]") for index, tool in enumerate(tools or ())]
-
-
-def chat_tool_choice(choice: str | dict[str, Any] | None) -> str | dict[str, Any] | None:
-    if not isinstance(choice, dict):
-        return choice
-    if choice.get("type") != "allowed_tools":
-        return _chat_tool(choice, "tool_choice")
-    tools = [_chat_tool(tool, "tool_choice") for tool in as_list(choice.get("tools"), "tool_choice.tools")]
-    return {"type": "allowed_tools", "allowed_tools": {"mode": choice.get("mode"), "tools": tools}}
-
-
-def _chat_tool(raw: Any, param: str) -> dict[str, Any]:
-    tool = as_object(raw, param)
-    if tool.get("type") != "function":
-        raise RequestError(f"{param}.type must be function: this server runs no tool itself.", f"{param}.type")
-    if "function" in tool:
-        raise RequestError(f"{param} is in a chat's form. Here name and parameters stand beside type.", param)
-    refuse_unread(tool, _FUNCTION_KEYS, param, "Put a function's schema in parameters.")
-    return {"type": "function", "function": {key: tool[key] for key in _FUNCTION_KEYS if key in tool}}
 
 
 def _reasoning_text(item: dict[str, Any], param: str) -> str:

@@ -13,6 +13,8 @@ from typing import Any, Literal, Self
 from vl_engine.errors import RequestError
 
 MAX_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 128
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits")
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 128  # characters
 MAX_PATTERN_SIZE, MAX_LOOP_TOKENS = 4096, 32768  # they bound the time for which a check can hold up other answers
@@ -36,6 +38,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "min_tokens": (Integral, 0, math.inf),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+    "no_repeat_ngram_size": (Integral, 0, math.inf),
     "truncate_prompt_tokens": (Integral, -1, math.inf),
     "thinking_token_budget": (Integral, -1, math.inf),
 }
@@ -154,10 +157,14 @@ class SamplingParams:
     )
     logprobs: int | None = None  # how many alternatives to report beside each token's own logprob
     prompt_logprobs: int | None = None  # the same for each token of the prompt
+    logprob_token_ids: Sequence[int] | None = None  # the alternatives to report, in place of the likeliest
+    logprobs_mode: str | None = None  # one of LOGPROBS_MODES, for the answer's tokens; None takes the engine's setting
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # vLLM's former name; it is moved to structured_outputs
     allowed_token_ids: Sequence[int] | None = None  # the answer consists of these alone
     bad_words: Sequence[str] | None = None  # the answer holds none of these, as the tokenizer would write them
+    no_repeat_ngram_size: int = 0  # no run of this many tokens comes twice in the answer; 0 allows any
+    extra_args: Mapping[str, Any] | None = None  # vLLM's options for plug-ins; MinerU's is moved to the field above
     truncate_prompt_tokens: int | None = None  # how many to keep; -1 keeps what leaves room for max_tokens
     truncation_side: Literal["left", "right"] | None = None  # the end that is cut off; None is left
     # Ends an answer that loops. True suits documents, False turns it off, and None takes the engine's setting.
@@ -175,6 +182,16 @@ class SamplingParams:
                 raise RequestError("Set either structured_outputs or guided_decoding.", "guided_decoding")
             self.structured_outputs = StructuredOutputsParams(**vars(self.guided_decoding))
             self.guided_decoding = None
+        if self.extra_args:
+            self.no_repeat_ngram_size = _ngram_size(self.extra_args) or self.no_repeat_ngram_size
+            self.extra_args = None
+        if self.logprob_token_ids:
+            if len(self.logprob_token_ids) > MAX_LOGPROB_TOKEN_IDS:
+                message = f"logprob_token_ids may hold at most {MAX_LOGPROB_TOKEN_IDS} ids."
+                raise RequestError(message, "logprob_token_ids")
+            self.logprobs = 0
+        if self.logprobs_mode not in (None, *LOGPROBS_MODES):
+            raise RequestError(f"logprobs_mode must be one of {', '.join(LOGPROBS_MODES)}.", "logprobs_mode")
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
             if value is not None or getattr(SamplingParams, name) is not None:
@@ -198,6 +215,11 @@ class SamplingParams:
             raise RequestError("prediction must be a string.", "prediction")
         if self.truncation_side not in (None, "left", "right"):
             raise RequestError("truncation_side must be 'left' or 'right'.", "truncation_side")
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many tokens are reported beside each of the answer's. None if it has no logprobs."""
+        return len(self.logprob_token_ids) if self.logprob_token_ids else self.logprobs
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -232,7 +254,7 @@ def resolve(params: SamplingParams, defaults: Mapping[str, Any], vocab_size: int
     given = {name: value for name in NEUTRAL if (value := getattr(params, name)) is not None}
     overlaid = overlay_defaults(defaults, given)
     values = {name: overlaid.get(name, value) for name, value in NEUTRAL.items()}
-    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
         if token_ids := getattr(params, name):
             _check_each(name, token_ids, Integral, 0, vocab_size - 1, "Each token id in ")
             values[name] = PackedBias(token_ids) if name == "logit_bias" else array("i", token_ids)
@@ -246,6 +268,14 @@ def fit_to_room(params: SamplingParams, room: int) -> SamplingParams:
     fitted = copy.copy(params)
     fitted.max_tokens = min(params.max_tokens or room, room)
     return fitted
+
+
+def _ngram_size(extra_args: Mapping[str, Any]) -> Any:
+    """MinerU's `debug` only makes its plug-in log."""
+    for name in extra_args.keys() - {"no_repeat_ngram_size", "debug"}:
+        message = f"{str(name)[:80]} is for a plug-in that is not here. Only no_repeat_ngram_size is read; remove it."
+        raise RequestError(message, "vllm_xargs")
+    return extra_args.get("no_repeat_ngram_size")
 
 
 def _check_bad_words(words: Sequence[str]) -> None:

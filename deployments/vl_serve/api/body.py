@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from vl_engine.errors import RequestError
+from vl_engine.protocol.fields import well_formed
 from vl_serve.api.errors import ApiError
 from vl_serve.settings import ServiceSettings
 
@@ -58,26 +59,21 @@ def parse_object(body: bytes | bytearray, settings: ServiceSettings) -> dict[str
     return value
 
 
-def _check(container: dict[str, Any] | list[Any], path: JsonPath, max_depth: int) -> None:
-    """Refuses what Python's parser accepts and later code cannot handle: lone surrogates, NaN and deep nesting."""
+def _check(container: Any, path: JsonPath, max_depth: int) -> None:
+    """Python's parser accepts what later code cannot handle. This mends lone surrogates, and refuses NaN and depth."""
     if len(path) >= max_depth:
         raise _too_deep(path[:1], max_depth)
+    if isinstance(container, dict) and not all(map(str.isascii, container)):
+        mended = {well_formed(key): value for key, value in container.items()}
+        container.clear()
+        container.update(mended)
     for step, value in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(step, str) and not _is_text(step):
-            raise _invalid(path, "has a key with a lone surrogate; send valid Unicode")
         if isinstance(value, dict | list):
             _check(value, (*path, step), max_depth)
-        elif isinstance(value, str) and not _is_text(value):
-            raise _invalid((*path, step), "holds a lone surrogate; send valid Unicode")
+        elif isinstance(value, str) and not value.isascii():
+            container[step] = well_formed(value)
         elif isinstance(value, float) and not math.isfinite(value):
             raise _invalid((*path, step), "must be a finite number")
-
-
-def _is_text(value: str) -> bool:
-    try:
-        return value.isascii() or bool(value.encode())
-    except UnicodeEncodeError:
-        return False
 
 
 def _too_deep(path: JsonPath, max_depth: int) -> RequestError:

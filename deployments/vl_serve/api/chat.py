@@ -10,7 +10,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from vl_engine.errors import RequestError
-from vl_engine.frontend.events import OutputEvent, ToolCallDelta
+from vl_engine.frontend.events import OutputEvent
+from vl_engine.tools.parser import ToolCallDelta
+from vl_engine.inputs.prompts.effort import Effort
 from vl_engine.outputs import Region
 from vl_serve.api import shapes
 from vl_serve.api.fields import (
@@ -21,7 +23,8 @@ from vl_serve.api.fields import (
     only,
 )
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
-from vl_serve.api.requests import MESSAGES_HELP, ConversationRequest, Effort, attribute_grammar_errors_to
+from vl_serve.api.requests import MESSAGES_HELP, ConversationRequest, attribute_grammar_errors_to
+from vl_serve.api.fields import Ignored
 from vl_serve.api.service import RequestContext, Service
 
 _EXAMPLE = [{"role": "user", "content": "Hello"}]
@@ -34,7 +37,7 @@ class ChatRequest(ConversationRequest):
 
     echo: Off = None
     modalities: Annotated[Any, *only(["text"])] = None
-    verbosity: Annotated[Any, *only("medium")] = None
+    verbosity: Ignored = None
     functions: Empty = None
     function_call: Annotated[Any, *only("none")] = None
     audio: Absent = None
@@ -42,8 +45,8 @@ class ChatRequest(ConversationRequest):
     web_search_options: Absent = None
     documents: Absent = None
 
-    def _effort(self) -> tuple[str, Effort | None]:
-        return ("reasoning_effort", self.reasoning_effort) if self.reasoning_effort else super()._effort()
+    def _thinking(self) -> dict[str, bool | Effort | None]:
+        return super()._thinking() | {"reasoning_effort": self.reasoning_effort}
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:
@@ -57,7 +60,6 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
         read_chat = service.frontend.builder.read_chat
         conversation = await asyncio.to_thread(read_chat, fields.messages, **fields.chat_arguments())
         generation = await service.prepare(context, conversation, params, with_regions=fields.with_regions)
-    fields.check_reasoning(generation.requests)
     return ChatFormatter(generation, fields, context, model, service.tokenizer)
 
 

@@ -13,8 +13,9 @@ from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Generation
 from vl_engine.inputs.prompts.raw import RawPrompt
+from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.protocol.logprobs import Logprobs
-from vl_serve.api import shapes
+from vl_serve.api import shapes, unknown_fields
 from vl_serve.api.fields import (
     Integer,
     Strings,
@@ -23,15 +24,28 @@ from vl_serve.api.fields import (
 )
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
 from vl_serve.api.requests import GenerationRequest, attribute_grammar_errors_to
+from vl_serve.api.fields import Object, RequestFields
 from vl_serve.api.service import RequestContext, Service
 
 _DEFAULT_MAX_TOKENS = 16
 
 
+class MultiModalData(RequestFields):
+    """URLs or data URLs, in the order of their placeholders."""
+
+    image: str | Strings = []
+    video: str | Strings = []
+
+
 class CompletionRequest(GenerationRequest):
+    FOREIGN_OPTIONS = unknown_fields.FOREIGN_OPTIONS | dict.fromkeys(unknown_fields.MEDIA_FIELDS, "multi_modal_data")
+
     prompt: str | TokenIds | Strings | Annotated[list[TokenIds], Field(fail_fast=True)] = Field(examples=["Hello"])
     logprobs: Integer | None = None
     echo: bool | None = None
+    multi_modal_data: MultiModalData | None = Field(None, description="For the prompt's placeholders, expanded or not.")
+    mm_processor_kwargs: Object | None = None
+    media_io_kwargs: Object | None = None
     suffix: Annotated[Any, *only("")] = None
 
     @property
@@ -39,6 +53,11 @@ class CompletionRequest(GenerationRequest):
         """Each prompt, as text or as token ids."""
         single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if single else list(self.prompt)
+
+    def _sampling_values(self) -> dict[str, Any]:
+        """No template can turn thinking off here, so a budget does."""
+        off = any(value is False for value in self._thinking().values())
+        return ({"thinking_token_budget": 0} if off else {}) | super()._sampling_values()
 
 
 async def accept(service: Service, context: RequestContext, body: Mapping[str, Any]) -> Formatter:
@@ -52,20 +71,27 @@ async def accept(service: Service, context: RequestContext, body: Mapping[str, A
         fields.max_tokens = 1
     field, constraint = fields.constraint() or ("", None)
     params = await fields.sampling_params(_DEFAULT_MAX_TOKENS, fields.logprobs, constraint)
-    if fields.echo and fields.logprobs is not None:
-        params.prompt_logprobs = max(fields.logprobs, fields.prompt_logprobs or 0)
+    if fields.echo and params.logprobs is not None:
+        params.prompt_logprobs = max(params.logprobs, fields.prompt_logprobs or 0)
     service.frontend.builder.check_limits(params)  # an `n` that is too large by itself is named as such
     if len(fields.prompts) * params.n > (limit := service.settings.service.max_prompts):
         raise RequestError(f"The number of prompts times n must be at most max_prompts ({limit}).", "prompt")
     with attribute_grammar_errors_to(field):
-        inputs = [
-            RawPrompt(prompt, cache_salt=fields.cache_salt, end_user=fields.end_user) for prompt in fields.prompts
-        ]
+        inputs = await _inputs(service, fields)
         generation = await service.prepare(context, inputs, params)
-    fields.check_reasoning(generation.requests)
     kept = [request.prompt.token_ids for request in generation.requests] if params.truncate_prompt_tokens else None
     echoed = await asyncio.to_thread(_as_texts, kept or fields.prompts, service.tokenizer) if fields.echo else []
     return CompletionFormatter(generation, fields, context, model, service.tokenizer, echoed, only_prompt)
+
+
+async def _inputs(service: Service, fields: CompletionRequest) -> list[RawPrompt]:
+    media: Sequence[MediaRef] = ()
+    if fields.multi_modal_data:
+        if len(fields.prompts) > 1:
+            raise RequestError("multi_modal_data goes with one prompt. Send a request for each.", "multi_modal_data")
+        options = fields.model_dump(include={"multi_modal_data", "mm_processor_kwargs", "media_io_kwargs"})
+        media = (await asyncio.to_thread(service.frontend.builder.read_prompt, "", **options)).media
+    return [RawPrompt(prompt, media, fields.cache_salt, end_user=fields.end_user) for prompt in fields.prompts]
 
 
 def _as_texts(prompts: Sequence[str | Sequence[int]], tokenizer: Tokenizer) -> list[str]:
@@ -114,7 +140,7 @@ class CompletionFormatter(ChoicesFormatter):
         return {
             "tokens": self._logprobs.tokens(self._entries(event)),
             "token_logprobs": self._logprobs.token_logprobs(self._entries(event)),
-            "top_logprobs": self._logprobs.top_logprobs(self._entries(event), self._params.logprobs or 0),
+            "top_logprobs": self._logprobs.top_logprobs(self._entries(event), self._params.alternatives or 0),
             "text_offset": self._logprobs.text_offsets(self._entries(event), self._offsets, event.index),
         }
 

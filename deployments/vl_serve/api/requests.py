@@ -126,6 +126,9 @@ class GenerationRequest(ModelRequest):
     allowed_token_ids: TokenIds | None = None
     bad_words: Strings | None = None
     prompt_logprobs: Integer | None = None
+    logprob_token_ids: TokenIds | None = Field(None, description="The alternatives to report, in place of the best.")
+    logprobs_mode: str | None = Field(None, description="It overrules the server's setting.")
+    vllm_xargs: Object | None = Field(None, description="MinerU's no_repeat_ngram_size.")
     truncate_prompt_tokens: Integer | None = None
     truncation_side: Literal["left", "right"] | None = None
     repetition_detection: LoopRule | None = Field(None, description="Ends an answer that loops. true suits documents.")
@@ -159,7 +162,6 @@ class GenerationRequest(ModelRequest):
     use_beam_search: Off = None
     length_penalty: One = None
     prompt_embeds: Absent = None
-    logprob_token_ids: Empty = None
     logits_processors: Empty = None
     watermarking: Off = None
     return_prompt_text: Off = None
@@ -167,7 +169,6 @@ class GenerationRequest(ModelRequest):
     return_routed_experts: Off = None
     kv_transfer_params: Absent = None
     ec_transfer_params: Absent = None
-    vllm_xargs: Annotated[Any, *only({})] = None
     do_preprocess: Annotated[Any, *only(True)] = None
 
     @property
@@ -229,6 +230,8 @@ class GenerationRequest(ModelRequest):
             values.setdefault("min_tokens", self.min_new_tokens)
         if self.repetition_detection:
             values["repetition_detection"] = self.repetition_detection.model_dump()
+        if self.vllm_xargs:
+            values["extra_args"] = self.vllm_xargs
         if self.prediction:
             values["prediction"] = self.prediction.text
         if self.logit_bias:

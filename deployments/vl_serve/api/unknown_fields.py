@@ -14,6 +14,7 @@ _LONGEST_NAME = 40  # characters, in the header and the log
 _MOST_LOGGED = 1024
 _logged: set[str] = set()
 
+MEDIA_FIELDS = ("images", "image_url", "image_data", "video_data", "multi_modal_data")
 # Other servers' and libraries' options. To ignore one would be to give another answer than its sender expects.
 FOREIGN_OPTIONS = {
     **dict.fromkeys(("max_output_tokens", "max_new_tokens", "max_length", "num_predict", "n_predict"), "max_tokens"),
@@ -23,14 +24,15 @@ FOREIGN_OPTIONS = {
     **dict.fromkeys(("guided_decoding", "guided_whitespace_pattern"), "structured_outputs"),
     **dict.fromkeys(("num_beams", "num_return_sequences"), "n"),
     **dict.fromkeys(("system", "system_prompt", "instructions"), "a message with the role system"),
-    **dict.fromkeys(("images", "image_url", "image_data", "multi_modal_data"), "an image in a message's content"),
+    **dict.fromkeys(MEDIA_FIELDS, "an image in a message's content"),
     **dict.fromkeys(
         ("extra_body", "sampling_params", "generation_config", "options", "parameters"), "its fields at the top level"
     ),
     **dict.fromkeys(("min_pixels", "max_pixels", "fps"), "mm_processor_kwargs"),
-    **dict.fromkeys(("input_ids", "prompt_token_ids"), "token ids as the prompt of /v1/completions"),
+    **dict.fromkeys(("input_ids", "prompt_token_ids"), "the prompt and multi_modal_data of /v1/completions"),
     **dict.fromkeys(("messages", "tools", "logprobs", "top_logprobs"), "/v1/chat/completions"),
-    **dict.fromkeys(("repeat_penalty", "no_repeat_ngram_size"), "repetition_penalty"),
+    "repeat_penalty": "repetition_penalty",
+    "no_repeat_ngram_size": "vllm_xargs.no_repeat_ngram_size, which leaves the prompt out",
     "random_seed": "seed",
     "bad_words_ids": "bad_words",
 }

@@ -1,4 +1,4 @@
-"""The Starlette application: the routes, behind API keys, with every error in OpenAI's shape."""
+"""The Starlette application: the routes, behind API keys, with every error in its API's shape."""
 
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
@@ -16,9 +16,10 @@ from vl_serve.api.errors import CLIENT_LEFT, ApiError, as_api_error
 from vl_serve.api.service import Service
 from vl_serve.http import missing_routes
 from vl_serve.http.access_log import AccessLogMiddleware, log_entry
-from vl_serve.http.connection import BodyReader, bytes_response, error_response
+from vl_serve.http.connection import BodyReader, bytes_response, json_response
+from vl_serve.api.messages.shapes import error_body as anthropic_error
 from vl_serve.http.generation import GenerationEndpoint, StreamPacer
-from vl_serve.http.keys import UNREAD_KEYS, ApiKeys
+from vl_serve.http.keys import UNREAD_KEYS, ApiKeys, authorization_of
 from vl_serve.http.local_access import KeylessPolicy
 from vl_serve.http.request_id import HEADER as REQUEST_ID
 from vl_serve.http.request_id import RequestIdMiddleware
@@ -69,7 +70,7 @@ class _ErrorMiddleware:
                 raise
             failure = as_api_error(error)
             log_entry(scope).fields.update(error=failure.code or type(error).__name__, param=failure.param)
-            await error_response(failure)(scope, receive, send)
+            await _error_response(scope, failure)(scope, receive, send)
 
 
 class _RootPathMiddleware:
@@ -103,7 +104,7 @@ class _KeyMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             path, caller = _route_path(scope), Caller()
-            route, authorization = ROUTES.get(path), Headers(scope=scope).get("authorization", "")
+            route, authorization = ROUTES.get(path), authorization_of(Headers(scope=scope))
             entry = log_entry(scope)
             entry.polled = path in (_HEALTH, _METRICS)
             if route and route.admin and self._admin_routes_on:
@@ -126,14 +127,19 @@ def _route_path(scope: Scope) -> str:
     return scope["path"].removeprefix(scope.get("root_path", "")).rstrip("/") or "/"
 
 
+def _error_response(scope: Scope, error: ApiError) -> Response:
+    body = anthropic_error(error) if _route_path(scope).startswith("/v1/messages") else error.body()
+    return json_response(body, error.status, error.headers)
+
+
 async def _no_route(request: HttpRequest, _: Exception) -> Response:
     path = _route_path(request.scope)
     hint = "The base URL must end in /v1." if f"/v1{path}" in ROUTES else missing_routes.advice(path)
-    return error_response(ApiError(404, f"There is no such route; GET /openapi.json lists them. {hint}".rstrip()))
+    return _error_response(request.scope, ApiError(404, f"There is no such route; GET /openapi.json lists them. {hint}".rstrip()))
 
 
 async def _wrong_method(request: HttpRequest, _: Exception) -> Response:
     route = request.scope["route"]
     methods = sorted(route.methods)
     message = f"{route.path_format} takes {methods[0]}."
-    return error_response(ApiError(405, message, headers={"allow": ", ".join(methods)}))
+    return _error_response(request.scope, ApiError(405, message, headers={"allow": ", ".join(methods)}))

@@ -167,7 +167,3 @@ def bytes_response(data: bytes, headers: Mapping[str, str], status: int = 200) -
 
 def json_response(payload: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return bytes_response(to_json(payload).encode(), {"content-type": "application/json", **(headers or {})}, status)
-
-
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body(), error.status, error.headers)

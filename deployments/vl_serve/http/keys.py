@@ -124,6 +124,12 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(os.fsencode(key)).digest()
 
 
+def authorization_of(headers: Mapping[str, str]) -> str:
+    """Anthropic's clients send their key in a header of its own."""
+    authorization = headers.get("authorization", "")
+    return f"Bearer {headers['x-api-key']}" if "x-api-key" in headers and not _offered(authorization) else authorization
+
+
 def _offered(authorization: str) -> bytes:
     """The digest of a header's bearer key. It is empty for another scheme."""
     scheme, _, key = authorization.strip().partition(" ")
@@ -140,7 +146,7 @@ def check_metrics_access(caller: Caller) -> None:
 
 
 def _unauthorized(key: str) -> ApiError:
-    message = f"Send {key} in the header 'Authorization: Bearer KEY'."
+    message = f"Send {key} in the header 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
     return ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vl_engine.config.declaration import Declared, integer, number, setting, switch, table, text, words
+from vl_engine.config.declaration import Declared, integer, json_object, number, one_of, setting, switch, table, text, words
 from vl_engine.config.media_kwargs import io_kwargs, processor_kwargs
+from vl_engine.sampling_params import LOGPROBS_MODES
 
 MEDIA_PER_PROMPT = {"image": 100, "video": 4}  # for a kind that limit_mm_per_prompt does not name
 
@@ -30,6 +31,15 @@ class InputSettings(Declared):
         "Turns `disable_any_whitespace` or `disable_additional_properties` on for every request. `backend` is unused.",
     )
     chat_template: str | None = setting(None, text, "A Jinja file, or its text, to use in place of the checkpoint's.")
+    default_chat_template_kwargs: dict[str, Any] = setting(
+        {}, json_object, 'The `chat_template_kwargs` that a request does not give: `{"enable_thinking": false}`.'
+    )
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        one_of(*LOGPROBS_MODES),
+        "What an answer's logprobs hold: `raw_logprobs`, the model's own; `processed_logprobs`, those that the token was "
+        "drawn from; `raw_logits` or `processed_logits`.",
+    )
 
     allow_private_media_urls: bool = setting(
         False, switch, "Fetches media from addresses that are not public, such as loopback and the local network."

@@ -5,7 +5,7 @@ import sys
 from vl_engine.config.input_settings import InputSettings
 from vl_engine.errors import RequestError
 from vl_engine.protocol.request import Prompt
-from vl_engine.sampling_params import SamplingParams, fit_to_room
+from vl_engine.sampling_params import MAX_LOGPROBS, SamplingParams, fit_to_room
 
 _SCORED_WEIGHT = 4  # a token with its logprobs takes up to so many times the memory of one without
 
@@ -44,7 +44,7 @@ class RequestBudget:
     def fit_answers(self, fitted: list[SamplingParams]) -> list[SamplingParams]:
         """Answers that may run to the end of the context share what is left. A max_tokens within it must fit."""
         params = self._params
-        left = (self._most_tokens - self._prompt_tokens) // _weight(params.logprobs)
+        left = (self._most_tokens - self._prompt_tokens) // _weight(params.alternatives)
         lengths = [each.max_tokens or 0 for each in fitted]
         if params.n * sum(lengths) <= left:
             return fitted
@@ -75,4 +75,4 @@ def _entries(params: SamplingParams, prompts: int) -> dict[str, int]:
 
 
 def _weight(logprobs: int | None) -> int:
-    return 1 if logprobs is None else _SCORED_WEIGHT
+    return 1 if logprobs is None else _SCORED_WEIGHT * max(-(-logprobs // MAX_LOGPROBS), 1)

@@ -1,10 +1,18 @@
 """Type checks of a request's JSON values. Each raises a RequestError that names the field `param`."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vl_engine.errors import RequestError
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """With U+FFFD for each half of a character, which JavaScript leaves where it cuts a text inside an emoji."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 def as_text(value: Any, param: str) -> str:

@@ -10,7 +10,7 @@ _ALTERNATIVE = struct.Struct("=if")  # a token id and its logprob
 
 
 class Logprobs(NamedTuple):
-    """The model's own distribution at one position, before penalties, bias and temperature."""
+    """The distribution at one position: by default the model's own, before penalties, bias and temperature."""
 
     chosen: float
     rank: int  # of the chosen token, from 1
@@ -22,7 +22,7 @@ class Logprobs(NamedTuple):
 
     @property
     def top(self) -> list[tuple[int, float]]:
-        """Token id and logprob, best first."""
+        """Token id and logprob: best first, or in the order of `logprob_token_ids`."""
         return list(_ALTERNATIVE.iter_unpack(self.packed_top))
 
 

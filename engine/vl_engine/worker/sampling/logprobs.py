@@ -6,14 +6,23 @@ import numpy as np
 from torch import Tensor
 
 
-def token_logprobs(logits: Tensor, tokens: Tensor, count: int) -> tuple[Tensor, ...]:
-    """For each row: its token's logprob and rank, and the `count` best logprobs and their ids."""
-    logprobs = logits.float().log_softmax(-1)
+def token_logprobs(
+    logits: Tensor, tokens: Tensor, count: int, named: Tensor | None = None, normalise: bool = True
+) -> tuple[Tensor, ...]:
+    """For each row: its token's logprob and rank, and the `count` best logprobs and their ids.
+
+    An id in `named` [rows, count] that is not -1 takes the place of one of the best. Without `normalise` the values are
+    the logits, which are then overwritten.
+    """
+    logprobs = logits.float().log_softmax(-1) if normalise else logits.float()
     del logits
     chosen = logprobs.gather(1, tokens[:, None])
-    best = logprobs.topk(min(count, logprobs.shape[1]))
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
+    if named is not None:
+        ids = named.where(named >= 0, ids)
+        values = logprobs.gather(1, ids)
     # In place and in float32, which counts exactly: summing booleans would first widen them to int64.
-    return chosen[:, 0], logprobs.gt_(chosen).sum(-1) + 1, *best
+    return chosen[:, 0], logprobs.gt_(chosen).sum(-1) + 1, values, ids
 
 
 def pack_records(parts: Sequence[Tensor]) -> np.ndarray:

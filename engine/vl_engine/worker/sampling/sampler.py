@@ -1,6 +1,7 @@
 """Turns a step's logits into tokens and logprobs, without waiting for the device."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -82,14 +83,21 @@ class Sampler:
             rows, device_masks = self._copier.upload(host_rows, host_masks)
         else:
             (rows,), device_masks = self._copier.upload(host_rows), self._no_masks
-        tokens, finite = self._run_kernels(logits, self._state.batch(host_rows, rows, device_masks))
+        batch = self._state.batch(host_rows, rows, device_masks)
+        tokens, finite = self._run_kernels(logits, batch)
 
         logprobs, logprob_counts = [], {}
         if self._state.logprobs[slots].max() >= 0:
-            counts = self._state.logprobs[host_rows[:, 0]]
-            asking = np.flatnonzero(counts >= 0)
-            logprobs = self._logprobs(logits, tokens, asking, int(counts.max()))
-            logprob_counts = dict(zip(asking.tolist(), counts[asking].tolist(), strict=True))
+            counts, by_mode = self._state.logprobs[host_rows[:, 0]], dict[str, list[int]]()
+            for row in np.flatnonzero(counts >= 0).tolist():
+                by_mode.setdefault(self._state.logprob_options[host_rows[row, 0]][0], []).append(row)
+            chunks = [
+                chunk
+                for mode, asking in by_mode.items()
+                for chunk in self._logprobs(logits, tokens, batch, np.array(asking), mode, int(counts.max()))
+            ]
+            logprobs = list(chunks[0]) if len(chunks) == 1 else [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+            logprob_counts = {row: int(counts[row]) for asking in by_mode.values() for row in asking}
         host = self._copier.download(tokens, finite, *logprobs)
         errors = {index: error for index, error in masks.items() if isinstance(error, RequestError)}
         limits = {index: len(each) - 1 for index, each in masks.items() if not isinstance(each, RequestError)}
@@ -125,10 +133,26 @@ class Sampler:
         cutoffs = self._kernels.find_cutoffs(scores, batch) if batch.option("temperature").any() else None
         return self._kernels.pick_tokens(scores, cutoffs, batch)
 
-    def _logprobs(self, logits: Tensor, tokens: Tensor, asking: np.ndarray, count: int) -> list[Tensor]:
-        """`token_logprobs` of the asking rows. They are the model's own, before any sampling option."""
-        chunks = [
-            token_logprobs(logits.index_select(0, rows).float(), tokens[rows], count)
-            for rows in self._copier.upload(asking)[0].split(LOGPROB_CHUNK_ROWS)
-        ]
-        return list(chunks[0]) if len(chunks) == 1 else [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+    def _logprobs(
+        self, logits: Tensor, tokens: Tensor, batch: SamplingBatch, asking: np.ndarray, mode: str, count: int
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """`token_logprobs` of the asking rows, chunk by chunk."""
+        named = np.full((len(asking), count), -1)
+        for row, slot in zip(named, batch.host_rows[asking, 0].tolist(), strict=True):
+            ids = self._state.logprob_options[slot][1]
+            row[: len(ids)] = ids
+        if mode.startswith("processed"):
+            logits = self._processed(logits, batch)
+        uploaded = self._copier.upload(asking, *([named] if (named >= 0).any() else []))
+        for rows, *ids in zip(*(each.split(LOGPROB_CHUNK_ROWS) for each in uploaded), strict=True):
+            own = ids[0] if ids else None
+            yield token_logprobs(logits.index_select(0, rows).float(), tokens[rows], count, own, "logprobs" in mode)
+
+    def _processed(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """The scores that the tokens were drawn from. They are computed again, since the draw may overwrite them."""
+        scores = self._kernels.process_logits(logits, batch)
+        if not (temperature := batch.option("temperature")).any():
+            return scores.values
+        (greedy,) = self._copier.upload((temperature == 0).astype(np.int32))
+        cutoffs = self._kernels.find_cutoffs(scores, batch).masked_fill(greedy > 0, -math.inf)
+        return scores.values.masked_fill_(scores.values < cutoffs[:, None], -math.inf)

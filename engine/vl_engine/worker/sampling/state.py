@@ -56,6 +56,7 @@ class SamplingState:
     def __init__(self, vocab_size: int, max_seqs: int, max_model_len: int, copier: HostDeviceCopier) -> None:
         self._vocab_size, self._copier = vocab_size, copier
         self.logprobs = np.full(max_seqs, -1)  # by slot: how many alternatives to report, or -1 for no logprobs
+        self.logprob_options: dict[int, tuple[str, Sequence[int]]] = {}  # by slot: the mode, and `logprob_token_ids`
         self.has_grammar = np.zeros(max_seqs, np.bool_)
         self._seq_ids = np.full(max_seqs, _NOBODY)
         self._host_options = np.zeros(max_seqs, SLOT_OPTIONS)
@@ -112,7 +113,9 @@ class SamplingState:
             biases.pop(slot, None)
             if bias := _bias_of(sequence):
                 biases[slot] = bias
-            self.logprobs[slot] = -1 if sequence.params.logprobs is None else sequence.params.logprobs
+            params = sequence.params
+            self.logprobs[slot] = -1 if params.alternatives is None else params.alternatives
+            self.logprob_options[slot] = params.logprobs_mode or "raw_logprobs", params.logprob_token_ids or ()
             self.has_grammar[slot] = sequence.matcher is not None
         bias_tensors = [self._bias_ids, self._bias_amounts]
         if any(slot in biases or slot in self._biases for slot in arrivals):

@@ -367,22 +367,23 @@ class LLM:
             request_id=request.id,
             prompt=prepared.text,
             prompt_token_ids=request.prompt.token_ids,
-            outputs=[self._completion_output(choice) for choice in choices],
+            outputs=[self._completion_output(choice, request.params) for choice in choices],
             num_cached_tokens=generation.usage.cached_tokens,
             media=choices[0].prefill.media,
             fetch_s=request.prompt.fetch_s,
             prompt_logprobs=self._prompt_logprobs(request.prompt, choices[0]),
         )
 
-    def _completion_output(self, choice: OutputEvent) -> CompletionOutput:
+    def _completion_output(self, choice: OutputEvent, params: SamplingParams) -> CompletionOutput:
         finish, logprobs = choice.finish, choice.logprobs
         assert finish
+        alternatives = partial(self._alternatives, ranked=not params.logprob_token_ids)
         return CompletionOutput(
             index=choice.index,
             text=choice.text,
             token_ids=choice.token_ids,
             cumulative_logprob=None if logprobs is None else sum(entry.chosen for entry in logprobs),
-            logprobs=None if logprobs is None else list(map(self._alternatives, choice.token_ids, logprobs)),
+            logprobs=None if logprobs is None else list(map(alternatives, choice.token_ids, logprobs)),
             finish_reason=finish.reason,
             stop_reason=finish.stop_reason,
             regions=finish.regions or [],
@@ -399,8 +400,9 @@ class LLM:
             entry and self._alternatives(token, entry) for token, entry in zip(prompt.token_ids, entries, strict=True)
         ]
 
-    def _alternatives(self, token_id: int, entry: Logprobs) -> dict[int, Logprob]:
-        others = ((other, logprob, rank) for rank, (other, logprob) in enumerate(entry.top, 1) if other != token_id)
+    def _alternatives(self, token_id: int, entry: Logprobs, ranked: bool = True) -> dict[int, Logprob]:
+        top = ((other, logprob, rank if ranked else None) for rank, (other, logprob) in enumerate(entry.top, 1))
+        others = (each for each in top if each[0] != token_id)
         return {
             token: Logprob(logprob, rank, self._engine.tokenizer.decode([token]))
             for token, logprob, rank in ((token_id, entry.chosen, entry.rank), *others)

@@ -45,7 +45,7 @@ class MediaInfo:
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int
+    rank: int | None  # None for an alternative that `logprob_token_ids` named
     decoded_token: str
 
 

@@ -32,6 +32,6 @@ def test_the_security_page_gives_every_limit_with_its_default():
 
 
 def test_the_api_pages_name_every_route_and_field():
-    page = (DOCS / "api.md").read_text() + (DOCS / "responses.md").read_text()
+    page = "".join((DOCS / f"{name}.md").read_text() for name in ("api", "responses", "messages", "embeddings"))
     fields = {name for route in ROUTES.values() if route.request for name in route.request.model_fields}
     assert [name for name in (*ROUTES, *sorted(fields)) if f"{name}`" not in page] == []

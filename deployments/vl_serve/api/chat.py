@@ -11,20 +11,20 @@ from pydantic import Field
 
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent
-from vl_engine.tools.parser import ToolCallDelta
 from vl_engine.inputs.prompts.effort import Effort
 from vl_engine.outputs import Region
+from vl_engine.tools.parser import ToolCallDelta
 from vl_serve.api import shapes
 from vl_serve.api.fields import (
     Absent,
     Empty,
+    Ignored,
     Objects,
     Off,
     only,
 )
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
 from vl_serve.api.requests import MESSAGES_HELP, ConversationRequest, attribute_grammar_errors_to
-from vl_serve.api.fields import Ignored
 from vl_serve.api.service import RequestContext, Service
 
 _EXAMPLE = [{"role": "user", "content": "Hello"}]

@@ -12,19 +12,20 @@ from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Generation
-from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.inputs.media.loader import MediaRef
+from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.protocol.logprobs import Logprobs
 from vl_serve.api import shapes, unknown_fields
 from vl_serve.api.fields import (
     Integer,
+    Object,
+    RequestFields,
     Strings,
     TokenIds,
     only,
 )
 from vl_serve.api.formatter import ChoicesFormatter, Formatter
 from vl_serve.api.requests import GenerationRequest, attribute_grammar_errors_to
-from vl_serve.api.fields import Object, RequestFields
 from vl_serve.api.service import RequestContext, Service
 
 _DEFAULT_MAX_TOKENS = 16
@@ -33,8 +34,8 @@ _DEFAULT_MAX_TOKENS = 16
 class MultiModalData(RequestFields):
     """URLs or data URLs, in the order of their placeholders."""
 
-    image: str | Strings = []
-    video: str | Strings = []
+    image: str | Strings = Field(default_factory=list)
+    video: str | Strings = Field(default_factory=list)
 
 
 class CompletionRequest(GenerationRequest):

@@ -5,14 +5,12 @@ import contextlib
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BeforeValidator,
     Field,
-    ValidationInfo,
-    field_validator,
 )
 
 from vl_engine.errors import RequestError
@@ -42,7 +40,6 @@ from vl_serve.api.fields import (
 
 _MOST_BIASES = 2**18  # more than a vocabulary has tokens
 _MOST_INDICES = 2**14  # more than a context has room for images
-
 
 
 def _few_biases(value: Any) -> Any:
@@ -300,27 +297,6 @@ class ConversationRequest(GenerationRequest, TemplateOptions):
         return arguments | {"chat_template_kwargs": thinking | (self.chat_template_kwargs or {})}
 
 
-class TokenizeRequest(ModelRequest, TemplateOptions):
-    prompt: str | None = None
-    messages: Objects | None = Field(None, description=MESSAGES_HELP)
-    add_special_tokens: Ignored = None
-    return_token_strs: bool | None = None
-
-    @field_validator("prompt")
-    @classmethod
-    def _has_no_tools(cls, prompt: str, info: ValidationInfo) -> str:
-        if info.data.get("tools"):
-            raise ValueError("has no place for tools; send messages")
-        return prompt
-
-    def template_arguments(self) -> dict[str, Any]:
-        return super().template_arguments() | {"cache_salt": unshared_salt()}
-
-
 class PreviewRequest(ModelRequest):
     file: str = Field(description="An image, a PDF, a TIFF or a video, as a data URL.")
     page: Integer = Field(1, ge=1)
-
-
-class DetokenizeRequest(ModelRequest):
-    tokens: TokenIds

@@ -1,6 +1,5 @@
 """What every endpoint works with, over HTTP or from a batch file: the front end, the backend and the model's names."""
 
-import asyncio
 import contextlib
 import dataclasses
 import secrets
@@ -11,7 +10,6 @@ from typing import Any
 
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.tokenizer import Tokenizer
-from vl_engine.errors import RequestError
 from vl_engine.frontend.generation import Frontend, Generation
 from vl_engine.frontend.pooling import pooling_frontend
 from vl_engine.inputs.media.sources import scheme_of
@@ -25,7 +23,6 @@ from vl_serve.api import shapes
 from vl_serve.api.caller import Caller
 from vl_serve.api.errors import CLIENT_LEFT, ApiError, status_of
 from vl_serve.api.parsing_turn import parsing_turn
-from vl_serve.api.requests import DetokenizeRequest, TokenizeRequest
 from vl_serve.fleet.backend import Backend
 from vl_serve.fleet.tenants import TenantLimiter
 from vl_serve.settings import Settings
@@ -62,7 +59,7 @@ class Service:
             settings.engine, checkpoint, tokenizer, trusted=trusted, fitted_context=lambda: backend.max_model_len
         )
         self.pooling = pooling_frontend(self.frontend, settings.engine, checkpoint, tokenizer)
-        self._vocab_size = checkpoint.config.vocab_size
+        self.checkpoint = checkpoint
         self._names = settings.base_names
         self.adapters = adapters or ServedAdapters(backend.telemetry.counts.adapters)
         if not adapters and settings.engine.lora_modules:
@@ -143,33 +140,6 @@ class Service:
         """For a route that only counts or lists its tokens."""
         async with self.reading_files(ref.source for ref in conversation.media):
             return await self.frontend.builder.build(conversation)
-
-    async def tokenize(self, fields: TokenizeRequest) -> shapes.TokenizeResponse:
-        builder, max_model_len = self.frontend.builder, self.max_model_len()
-        self.model_name(fields.model)
-        if fields.prompt is not None and fields.messages is None:
-            tokens = await builder.tokenize(fields.prompt)
-        elif fields.messages is not None and fields.prompt is None:
-            conversation = await asyncio.to_thread(builder.read_chat, fields.messages, **fields.template_arguments())
-            tokens = (await self.build_prompt(conversation)).token_ids
-        else:
-            raise RequestError("Set exactly one of prompt and messages.", "prompt")
-        answer: shapes.TokenizeResponse = {
-            "count": len(tokens),
-            "max_model_len": max_model_len,
-            "tokens": tokens,
-        }
-        if fields.return_token_strs:
-            answer["token_strs"] = await asyncio.to_thread(self.tokenizer.token_strings, tokens)
-        return answer
-
-    async def detokenize(self, fields: DetokenizeRequest) -> shapes.DetokenizeResponse:
-        self.model_name(fields.model)
-        if len(fields.tokens) > (most := self.max_model_len()):
-            raise RequestError(f"tokens must hold at most max_model_len ({most}) ids.", "tokens")
-        if not all(0 <= token < self._vocab_size for token in fields.tokens):
-            raise RequestError(f"Each id in tokens must be from 0 to {self._vocab_size - 1}.", "tokens")
-        return {"prompt": await asyncio.to_thread(self.tokenizer.decode, fields.tokens)}
 
     def models(self) -> shapes.ModelList:
         return {"object": "list", "data": [self.model(name) for name in (*self._names, *self.adapters.entries)]}

@@ -63,7 +63,11 @@ class Transcript:
         try:
             yield
         except RequestError as error:
-            if error.param and error.param not in self._named and (name := self._field_name(error.param)) != error.param:
+            if (
+                error.param
+                and error.param not in self._named
+                and (name := self._field_name(error.param)) != error.param
+            ):
                 error.args = (re.sub(rf"(?<!\w){re.escape(error.param)}", name, str(error), count=1),)
                 error.param = name
             raise

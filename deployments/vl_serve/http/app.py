@@ -17,7 +17,6 @@ from vl_serve.api.service import Service
 from vl_serve.http import missing_routes
 from vl_serve.http.access_log import AccessLogMiddleware, log_entry
 from vl_serve.http.connection import BodyReader, bytes_response, json_response
-from vl_serve.api.messages.shapes import error_body as anthropic_error
 from vl_serve.http.generation import GenerationEndpoint, StreamPacer
 from vl_serve.http.keys import UNREAD_KEYS, ApiKeys, authorization_of
 from vl_serve.http.local_access import KeylessPolicy
@@ -128,14 +127,17 @@ def _route_path(scope: Scope) -> str:
 
 
 def _error_response(scope: Scope, error: ApiError) -> Response:
-    body = anthropic_error(error) if _route_path(scope).startswith("/v1/messages") else error.body()
+    route = ROUTES.get(_route_path(scope))
+    body = route.errors.body(error) if route else error.body()
     return json_response(body, error.status, error.headers)
 
 
 async def _no_route(request: HttpRequest, _: Exception) -> Response:
     path = _route_path(request.scope)
     hint = "The base URL must end in /v1." if f"/v1{path}" in ROUTES else missing_routes.advice(path)
-    return _error_response(request.scope, ApiError(404, f"There is no such route; GET /openapi.json lists them. {hint}".rstrip()))
+    return _error_response(
+        request.scope, ApiError(404, f"There is no such route; GET /openapi.json lists them. {hint}".rstrip())
+    )
 
 
 async def _wrong_method(request: HttpRequest, _: Exception) -> Response:

@@ -1,7 +1,7 @@
 """How a route is declared, and the OpenAPI document that is generated from the declarations."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any
 
@@ -9,7 +9,14 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from vl_serve.api import shapes
+from vl_serve.api.errors import ApiError
 from vl_serve.api.fields import RequestFields
+
+
+@dataclass(frozen=True)
+class ErrorForm:
+    shape: Any = shapes.ErrorResponse
+    body: Callable[[ApiError], Any] = field(default=ApiError.body)
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,7 @@ class RouteSpec:
     request: type[RequestFields] | None = None  # the type of the body, if there is one
     chunk: Any = None  # the type of each event of a streamed response
     stream_description: str = "whose data is a {} or an ErrorResponse, and last of all [DONE]"
+    errors: ErrorForm = field(default_factory=ErrorForm)
     public: bool = False  # it needs no API key
     admin: bool = False  # it needs the admin key, and is off unless `allowed_lora_sources` is set
 
@@ -51,8 +59,10 @@ class _SchemaNamer(GenerateJsonSchema):
 
 
 def document(routes: Mapping[str, RouteSpec], with_keys: bool) -> dict[str, Any]:
-    named = [kind for route in routes.values() for kind in (route.request, route.response, route.chunk)]
-    kinds = {kind: None for kind in (*named, shapes.ErrorResponse) if kind and not isinstance(kind, str)}
+    named = [
+        kind for route in routes.values() for kind in (route.request, route.response, route.chunk, route.errors.shape)
+    ]
+    kinds = {kind: None for kind in named if kind and not isinstance(kind, str)}
     references, definitions = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in kinds],
         ref_template="#/components/schemas/{model}",
@@ -103,5 +113,5 @@ def _operation(path: str, route: RouteSpec, schemas: dict[Any, Any], with_keys: 
         operation["security"] = [{"key": []}]
         errors[401] = "The API key is missing or wrong"
     for status, description in sorted(errors.items()):
-        answers[str(status)] = {"description": description, "content": content(shapes.ErrorResponse)}
+        answers[str(status)] = {"description": description, "content": content(route.errors.shape)}
     return operation | {"responses": answers}

@@ -1,5 +1,6 @@
 """The table of routes, and the endpoints that do not generate. A new route is one entry in `ROUTES`."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -8,8 +9,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from vl_engine.inputs.media.preview import draw_preview
-from vl_serve.api import chat, completions, requests, shapes, unknown_fields
+from vl_serve.api import chat, completions, requests, shapes, tokenizer, unknown_fields
 from vl_serve.api.fields import ModelRequest
+from vl_serve.api.messages import endpoints as messages_api
+from vl_serve.api.messages import shapes as messages_shapes
+from vl_serve.api.messages.request import MessagesRequest
 from vl_serve.api.pooling import endpoints as pooling_api
 from vl_serve.api.pooling import requests as pooling_requests
 from vl_serve.api.pooling import shapes as pooling_shapes
@@ -21,13 +25,17 @@ from vl_serve.http import adapters, openapi
 from vl_serve.http.connection import bytes_response, json_response, while_connected
 from vl_serve.http.generation import GenerationEndpoint
 from vl_serve.http.keys import check_metrics_access
-from vl_serve.http.openapi import RouteSpec
+from vl_serve.http.openapi import ErrorForm, RouteSpec
 from vl_serve.playground import page
 from vl_serve.telemetry.metrics import CONTENT_TYPE as METRICS_TYPE
 
 
 def _json_route(
-    summary: str, method: Callable[[Service, Any], Awaitable[Any]], response: Any, kind: type[ModelRequest]
+    summary: str,
+    method: Callable[[Service, Any], Awaitable[Any]],
+    response: Any,
+    kind: type[ModelRequest],
+    **options: Any,
 ) -> RouteSpec:
     """The route for a function that takes the service and a body's fields, and returns JSON."""
 
@@ -38,7 +46,7 @@ def _json_route(
                 answer = await method(_service(request), fields)
         return json_response(answer, headers=unknown_fields.headers(fields.ignored_fields))
 
-    return RouteSpec(summary, endpoint, response, kind)
+    return RouteSpec(summary, endpoint, response, kind, **options)
 
 
 async def _models(request: HttpRequest) -> Response:
@@ -47,6 +55,10 @@ async def _models(request: HttpRequest) -> Response:
 
 async def _model(request: HttpRequest) -> Response:
     return json_response(_service(request).model(request.path_params["model"]))
+
+
+async def _tokenizer_info(request: HttpRequest) -> Response:
+    return json_response(await asyncio.to_thread(tokenizer.tokenizer_info, _service(request)))
 
 
 async def _health(request: HttpRequest) -> Response:
@@ -87,6 +99,8 @@ def _openapi_document(with_keys: bool, with_admin: bool) -> dict[str, Any]:
     return openapi.document({path: route for path, route in ROUTES.items() if with_admin or not route.admin}, with_keys)
 
 
+_ANTHROPIC_ERRORS = ErrorForm(messages_shapes.MessageError, messages_shapes.error_body)
+
 ROUTES = {
     "/v1/chat/completions": RouteSpec(
         "Answers a conversation",
@@ -115,6 +129,22 @@ ROUTES = {
         responses_api.count_input_tokens,
         responses_shapes.InputTokenCount,
         ResponsesRequest,
+    ),
+    "/v1/messages": RouteSpec(
+        "Answers a conversation in the form of Anthropic's Messages API",
+        GenerationEndpoint("chat", "msg", messages_api.accept),
+        messages_shapes.MessageObject,
+        MessagesRequest,
+        chunk=messages_shapes.MessageEvent,
+        stream_description="whose data is a {}",
+        errors=_ANTHROPIC_ERRORS,
+    ),
+    "/v1/messages/count_tokens": _json_route(
+        "Counts the tokens of a request to /v1/messages",
+        messages_api.count_tokens,
+        messages_shapes.MessageTokenCount,
+        MessagesRequest,
+        errors=_ANTHROPIC_ERRORS,
     ),
     "/v1/embeddings": RouteSpec(
         "Turns texts, images, pages and videos into vectors",
@@ -164,16 +194,17 @@ ROUTES = {
     ),
     "/tokenize": _json_route(
         "Turns a prompt or a conversation into token ids",
-        Service.tokenize,
+        tokenizer.tokenize,
         shapes.TokenizeResponse,
-        requests.TokenizeRequest,
+        tokenizer.TokenizeRequest,
     ),
     "/detokenize": _json_route(
         "Turns token ids into text",
-        Service.detokenize,
+        tokenizer.detokenize,
         shapes.DetokenizeResponse,
-        requests.DetokenizeRequest,
+        tokenizer.DetokenizeRequest,
     ),
+    "/tokenizer_info": RouteSpec("Gives the tokenizer's config and the chat template", _tokenizer_info, dict[str, Any]),
     "/health": RouteSpec("Says whether requests can be served", _health, shapes.HealthResponse, public=True),
     "/metrics": RouteSpec("Gives the whole fleet's Prometheus metrics", _metrics, "text/plain"),
     "/openapi.json": RouteSpec("Gives this document", _openapi, dict[str, Any]),

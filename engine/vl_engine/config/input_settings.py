@@ -3,7 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vl_engine.config.declaration import Declared, integer, json_object, number, one_of, setting, switch, table, text, words
+from vl_engine.config.declaration import (
+    Declared,
+    integer,
+    json_object,
+    number,
+    one_of,
+    setting,
+    switch,
+    table,
+    text,
+    words,
+)
 from vl_engine.config.media_kwargs import io_kwargs, processor_kwargs
 from vl_engine.sampling_params import LOGPROBS_MODES
 
@@ -37,8 +48,8 @@ class InputSettings(Declared):
     logprobs_mode: str = setting(
         "raw_logprobs",
         one_of(*LOGPROBS_MODES),
-        "What an answer's logprobs hold: `raw_logprobs`, the model's own; `processed_logprobs`, those that the token was "
-        "drawn from; `raw_logits` or `processed_logits`.",
+        "What an answer's logprobs hold: `raw_logprobs`, the model's own; `processed_logprobs`, those that the token "
+        "was drawn from; `raw_logits` or `processed_logits`.",
     )
 
     allow_private_media_urls: bool = setting(

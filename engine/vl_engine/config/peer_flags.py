@@ -29,6 +29,11 @@ _TRANSLATED = (
         "`--kv-cache-dtype`: 0 is `auto`, and each 8-bit policy is `int8`", "quant-policy=", values.cache_policy
     ),
     translated("`--ssl-keyfile $SSL_KEYFILE --ssl-certfile $SSL_CERTFILE`", "ssl", values.ssl_from_environment),
+    translated(
+        "Nothing for MinerU's, since `no_repeat_ngram_size` is built in; any other is refused",
+        "logits-processors=...",
+        values.logits_processors,
+    ),
     translated("`HF_TOKEN`", "hf-token=", values.hub_token),
     translated("`OTEL_EXPORTER_OTLP_TRACES_ENDPOINT`, by gRPC", "otlp-traces-endpoint=", values.traces_endpoint),
     translated(f"Nothing, up to {MAX_LOGPROBS}; more is refused", "max-logprobs=", values.logprobs_limit),
@@ -59,7 +64,8 @@ _IGNORED = (
     ignored(
         "That is always on.",
         """enable-auto-tool-choice exclude-tools-when-tool-choice-none enable-chunked-prefill enable-abort-handling
-        enable-prompt-tokens-details enable-request-id-headers scheduler-reserve-full-isl""",
+        enable-prompt-tokens-details enable-request-id-headers scheduler-reserve-full-isl
+        enable-tokenizer-info-endpoint""",
     ),
     ignored(
         "Reasoning comes apart from the answer whenever the chat template ends in `<think>`.",
@@ -146,7 +152,7 @@ _IGNORED = (
     ),
     ignored(
         "A request that needs it is refused by name, and no other is affected.",
-        """trust-request-chat-template enable-tokenizer-info-endpoint allow-terminate-by-client enable-scale-out
+        """trust-request-chat-template allow-terminate-by-client enable-scale-out
         logits-processor-pattern=""",
     ),
     ignored(
@@ -236,8 +242,8 @@ _REFUSED = (
     refused("The tokenizer comes from the model's --revision.", "tokenizer-revision=", same_as="revision"),
     refused("Checkpoints must be in transformers' format.", "tokenizer-mode=auto|slow|hf config-format=auto|hf"),
     refused(
-        "Tool calls are read in Qwen's format, which vLLM calls hermes.",
-        "tool-call-parser=hermes|qwen|qwen2d5|qwen3",
+        "Tool calls are read in the one of Qwen's formats that the chat template teaches. Leave it out.",
+        "tool-call-parser=hermes|qwen|qwen2d5|qwen3|qwen3_coder|qwen3_xml|qwen3coder",
     ),
     refused("Set `strict` on a tool, or require a call with `tool_choice`.", "tool-strict-level=auto"),
     refused(
@@ -251,13 +257,12 @@ _REFUSED = (
         "Grammars run on llguidance, and --structured-outputs-config takes their options.",
         "guided-decoding-backend=auto|guidance|xgrammar|outlines|lm-format-enforcer",
     ),
-    refused("Send `chat_template_kwargs` in each request.", "default-chat-template-kwargs="),
     refused("Send `stream_options.include_usage` in each request.", "enable-force-include-usage"),
     refused("Send `return_token_ids` in each request.", "return-tokens-as-token-ids"),
     refused("Answers have the role `assistant`.", "response-role=assistant"),
     refused(
-        "Logprobs are the model's own, before any sampling option. Leave it out.",
-        "logprobs-mode=raw_logprobs return-sampling-mask enable-trace-replay watermark-config=",
+        "The sampler neither reports its masks, replays tokens nor adds a watermark. Leave it out.",
+        "return-sampling-mask enable-trace-replay watermark-config=",
     ),
     refused("Send text, token ids, images or videos, not embeddings.", "enable-prompt-embeds enable-mm-embeds"),
     refused("Every token of a video is kept. Lower `fps` or `max_pixels` instead.", "video-pruning-rate=0"),
@@ -271,7 +276,7 @@ _REFUSED = (
     ),
     refused(
         "No plug-in code is loaded. Leave it out; middleware can run in a proxy.",
-        """middleware= logits-processors=... tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin=
+        """middleware= tool-parser-plugin= reasoning-parser-plugin= io-processor-plugin=
         tool-server= worker-cls=auto worker-extension-cls= scheduler-cls=vllm.core.scheduler.scheduler
         model-class-overrides=""",
     ),

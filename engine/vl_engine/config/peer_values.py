@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from vl_engine.config.declaration import integer, json_object, switch, text
+from vl_engine.config.declaration import integer, json_object, switch, text, words
 from vl_engine.sampling_params import MAX_LOGPROBS, NEUTRAL
 
 # Values of our own settings that are read as the default: the values, and why.
@@ -117,6 +117,14 @@ def cache_policy(value: Any) -> dict[str, Any]:
 
 def asynchronous(value: Any) -> dict[str, Any]:
     return {"async_scheduling": switch(value)}
+
+
+def logits_processors(value: Any) -> dict[str, Any]:
+    """`LLM` is given classes, and the command line their names."""
+    for each in value if isinstance(value, list | tuple) else words(value):
+        if not getattr(each, "__module__", str(each)).startswith("mineru_vl_utils"):
+            raise ValueError("may name only MinerU's, whose work is built in: no plug-in code is loaded")
+    return {}
 
 
 def logprobs_limit(value: Any) -> dict[str, Any]:

@@ -37,8 +37,9 @@ class SequenceFactory:
             end_ids |= self._checkpoint.eos_token_ids
         assert params.max_tokens is not None, "the parameters have been resolved"
         rules = None
-        if params.allowed_token_ids or request.bad_word_ids:
-            rules = TokenRules(self._checkpoint.config.vocab_size, params.allowed_token_ids, request.bad_word_ids)
+        if params.allowed_token_ids or request.bad_word_ids or params.no_repeat_ngram_size:
+            vocab_size = self._checkpoint.config.vocab_size
+            rules = TokenRules(vocab_size, params.allowed_token_ids, request.bad_word_ids, params.no_repeat_ngram_size)
         reasoning = self._reasoning_rules(request, constrained=bool(rules or params.structured_outputs))
         # A tokenizer may have more tokens than its model has embeddings.
         prediction = tuple(filter(self._checkpoint.config.vocab_size.__gt__, request.prediction_ids))

@@ -20,7 +20,7 @@ from vl_engine.frontend.regions import find_regions, region_media
 from vl_engine.frontend.request_budget import RequestBudget
 from vl_engine.frontend.window import Window
 from vl_engine.inputs.prompts.builder import PromptBuilder
-from vl_engine.inputs.prompts.conversation import Conversation, ToolSet
+from vl_engine.inputs.prompts.conversation import Conversation
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.inputs.prompts.truncation import Truncation
 from vl_engine.models.family import ModelFamily
@@ -29,6 +29,7 @@ from vl_engine.protocol.adapter import Adapter
 from vl_engine.protocol.fields import as_text
 from vl_engine.protocol.request import Prompt, Report, Request, SchedulingClass, Update
 from vl_engine.sampling_params import SamplingParams
+from vl_engine.tools.toolset import ToolSet
 
 # Runs a request: `Engine.generate`, or a fleet's `Backend.stream`. Closing the generator aborts the request.
 StreamFunction = Callable[[Request], AsyncGenerator[list[Update], None]]
@@ -57,7 +58,7 @@ class Frontend:
         self._family, self._tokenizer = checkpoint.family, tokenizer
         self._limits = None if trusted else settings
         self._repetition_detection = settings.repetition_detection
-        self._enable_reasoning = settings.enable_reasoning
+        self._enable_reasoning, self._logprobs_mode = settings.enable_reasoning, settings.logprobs_mode
 
     async def prepare(
         self,
@@ -130,10 +131,11 @@ class Frontend:
         defaults: dict[str, Any] = {}
         if params.repetition_detection is None and self._repetition_detection:
             defaults["repetition_detection"] = self._repetition_detection
-        # Some templates open the reasoning whatever this says, and the caller still wants none.
-        unwanted = isinstance(inputs, Conversation) and inputs.template_kwargs.get("enable_thinking") is False
-        if params.thinking_token_budget is None and unwanted:
-            defaults["thinking_token_budget"] = 0
+        if params.logprobs is not None and params.logprobs_mode is None:
+            defaults["logprobs_mode"] = self._logprobs_mode
+        budget = self.builder.template.thinking_budget(inputs) if isinstance(inputs, Conversation) else None
+        if params.thinking_token_budget is None and budget is not None:
+            defaults["thinking_token_budget"] = budget
         return dataclasses.replace(params, **defaults) if defaults else params
 
     def _reasons(self, prompt: Prompt, params: SamplingParams, spelled_out: bool) -> bool:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from vl_engine.frontend.events import FinishInfo, OutputEvent, PrefillInfo
+from vl_engine.outputs import Region
+from vl_engine.protocol.logprobs import Logprobs
+from vl_engine.protocol.request import Timings, Update
 from vl_engine.tools.formats import FORMATS
 from vl_engine.tools.in_reasoning import TrailingCalls
 from vl_engine.tools.parser import ToolCallDelta, merge_deltas
 from vl_engine.tools.toolset import ToolSet
-from vl_engine.outputs import Region
-from vl_engine.protocol.logprobs import Logprobs
-from vl_engine.protocol.request import Timings, Update
 
 RegionFinder = Callable[[list[int]], list[Region]]  # from an answer's token ids
 

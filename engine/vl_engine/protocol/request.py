@@ -134,6 +134,7 @@ class Prompt:
     adapter: Adapter | None = None
     shared_tokens: int = 0  # at its start: a system prompt and tools, whose pages take `shared_salt` in place of `salt`
     shared_salt: bytes = b""  # the salt without the end user
+    branch_points: tuple[int, ...] = ()  # how many tokens later requests are likely to share; for recurrent state
 
     @property
     def page_salt(self) -> bytes:

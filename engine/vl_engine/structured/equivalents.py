@@ -66,8 +66,8 @@ def supported(schema: Mapping[str, Any], budget: ExpansionBudget) -> Node:
         _rewrite_format(node)
         _rewrite_not(node)
         _rewrite_names(node, reader)
-        if keyword := next((keyword for keyword in node if keyword in _UNSUPPORTED), None):
-            raise ValueError(f"it has {keyword}. {_UNSUPPORTED[keyword]}")
+        if left := next((keyword for keyword in node if keyword in _UNSUPPORTED), None):
+            raise ValueError(f"it has {left}. {_UNSUPPORTED[left]}")
         if isinstance(node.get("pattern"), str):
             node["pattern"] = supported_regex(node["pattern"], budget)
         if patterns := mapping(node, "patternProperties"):

@@ -18,9 +18,9 @@ from vl_engine.errors import RequestError
 from vl_engine.protocol.fields import as_json, as_list, as_text
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_engine.structured.equivalents import supported
-from vl_engine.structured.patterns import supported_regex, whole_regex
 from vl_engine.structured.gbnf import gbnf_as_lark, is_gbnf
 from vl_engine.structured.parser import MAX_OPTIONAL_PROPERTIES, consume_without_gil, error_of, new_parser
+from vl_engine.structured.patterns import supported_regex, whole_regex
 from vl_engine.structured.schema import ExpansionBudget, ExpansionError, closed, most_optional_properties
 
 if TYPE_CHECKING:

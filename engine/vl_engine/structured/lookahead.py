@@ -110,7 +110,7 @@ def _letters(sets: set[Ranges]) -> list[Ranges]:
 
 
 def _joined(kind: str, terms: Iterable[Term]) -> Term:
-    deciding, kept = kind == "any", set()
+    deciding, kept = kind == "any", set[Term]()
     for term in terms:
         if term is deciding:
             return deciding

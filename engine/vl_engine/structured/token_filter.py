@@ -1,6 +1,5 @@
 """`allowed_token_ids`, `bad_words` and `no_repeat_ngram_size`, which reach the sampler as a grammar does: as a mask."""
 
-import copy
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -13,7 +12,13 @@ from vl_engine.structured.constraint import Constraint, has_token
 class TokenRules:
     """What one request forbids. Its choices share it."""
 
-    def __init__(self, vocab_size: int, allowed_ids: Sequence[int] | None, bad_words: Sequence[Sequence[int]], ngram_size: int = 0) -> None:
+    def __init__(
+        self,
+        vocab_size: int,
+        allowed_ids: Sequence[int] | None,
+        bad_words: Sequence[Sequence[int]],
+        ngram_size: int = 0,
+    ) -> None:
         self.param = "bad_words" if bad_words else "no_repeat_ngram_size" if ngram_size else "allowed_token_ids"
         self.ngram_size = ngram_size
         self.endings: dict[tuple[int, ...], list[int]] = {}  # by a word's opening: the tokens that would complete it

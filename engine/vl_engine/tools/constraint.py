@@ -28,7 +28,11 @@ def tool_constraint(
         raise RequestError("With tools, the only structured output is JSON.", "structured_outputs")
     names = [each["name"] for each in functions]
     schemas = [_arguments_of(each, enforced=not free_text or each.get("strict") is True) for each in functions]
-    check_size([*(StructuredOutputsParams(json=each) for each in schemas), StructuredOutputsParams(choice=names)], settings, "tools")
+    check_size(
+        [*(StructuredOutputsParams(json=each) for each in schemas), StructuredOutputsParams(choice=names)],
+        settings,
+        "tools",
+    )
     config, budget, sources = settings.structured_outputs_config, ExpansionBudget(), []
     more = r' ("\n" "<tool_call>" call)*' if tools.parallel and not tools.named else ""
     rules = [f'start: "<tool_call>" call{more}']
@@ -53,5 +57,3 @@ def _arguments_of(function: dict[str, Any], enforced: bool) -> dict[str, Any]:
     """A function takes no argument that it does not list."""
     parameters = (function.get("parameters") or {"properties": {}}) if enforced else {}
     return {"type": "object"} | parameters
-
-

@@ -112,6 +112,7 @@ class HermesParser(ToolCallParser):
         self._begin(call["name"], text.encode(errors="backslashreplace").decode())
         return True
 
+
 def _block_end(tag: re.Match[str]) -> int:
     return tag.end() if tag[0] == CLOSE else tag.start()
 

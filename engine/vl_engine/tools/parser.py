@@ -1,4 +1,4 @@
-"""What the parsers of all the formats share: they part `<tool_call>` blocks from the rest of an answer as it streams."""
+"""What the parsers of all formats share: they part `<tool_call>` blocks from the rest of an answer as it streams."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable

@@ -23,7 +23,9 @@ class ToolSet:
         return any(tool["function"].get("strict") is True for tool in self.definitions)
 
 
-def read_tools(tools: Any, tool_choice: Any = None, parallel_tool_calls: bool | None = True, format: str = "hermes") -> ToolSet:
+def read_tools(
+    tools: Any, tool_choice: Any = None, parallel_tool_calls: bool | None = True, format: str = "hermes"
+) -> ToolSet:
     """Checks OpenAI's three fields. With a `tool_choice` of "none" the model is offered no tool."""
     if tool_choice == "none":
         return ToolSet()
@@ -69,5 +71,3 @@ def _allowed_tools(raw: Any, names: set[str]) -> tuple[str, set[str]]:
     if allowed.get("mode") not in ("auto", "required") or not kept <= names:
         raise RequestError('tool_choice must have the mode "auto" or "required", and allow functions in tools.', param)
     return allowed["mode"], kept
-
-

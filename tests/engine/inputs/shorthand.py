@@ -14,9 +14,9 @@ from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.frontend.output_processor import OutputProcessor
 from vl_engine.inputs.prompts.builder import PromptBuilder
-from vl_engine.tools.toolset import read_tools
 from vl_engine.outputs import ToolCall
 from vl_engine.protocol.request import Update
+from vl_engine.tools.toolset import read_tools
 
 
 def opened(folder=None):

@@ -10,9 +10,9 @@ import pytest
 from tests.engine.inputs.shorthand import default_builder, opened, parse_tool_calls, refused
 from vl_engine import SamplingParams, StructuredOutputsParams
 from vl_engine.config.input_settings import InputSettings
+from vl_engine.structured.grammar import GrammarCompiler
 from vl_engine.tools.constraint import tool_constraint
 from vl_engine.tools.toolset import read_tools
-from vl_engine.structured.grammar import GrammarCompiler
 
 LEVEL = {"type": "object", "properties": {"level": {"$ref": "#/$defs/n"}}, "required": ["level"]}
 LEVEL["$defs"] = {"n": {"type": "integer", "minimum": 1, "maximum": 9}}

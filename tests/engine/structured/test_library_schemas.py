@@ -34,10 +34,10 @@ PETS = {"oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}], "$defs": {"
 @pytest.mark.parametrize(
     "schema, values",
     [
-        (TEXT | {"pattern": DECIMAL}, ["1.5", "-.5", "7.", "", "+", "-.", "1e3", "١"]),
+        (TEXT | {"pattern": DECIMAL}, ["1.5", "-.5", "7.", "", "+", "-.", "1e3", "\u0661"]),
         (TEXT | {"pattern": PRICE}, ["12.34", "0012.3400", "123", "1.234"]),
         (TEXT | {"pattern": EMAIL, "format": "email"}, ["a.b@c.de", ".a@c.de", "a..b@c.de"]),
-        (TEXT | {"pattern": r"^[\d-]\d\D$"}, ["-1a", "11١", "١1a", "1١a"]),
+        (TEXT | {"pattern": r"^[\d-]\d\D$"}, ["-1a", "11\u0661", "\u06611a", "1\u0661a"]),
         (record(TEXT), RECORDS),
         (record({"enum": ["a", "bb"]}), RECORDS),
         (record(TEXT | {"pattern": "^[ab]+$"}), RECORDS),

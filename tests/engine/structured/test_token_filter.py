@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import NoRepeatNGramLogitsProcessor
 
 from testbed.harness import Harness, greedy, user
 from testbed.standins.oracle import Oracle
@@ -47,7 +48,9 @@ def test_allowed_tokens_give_transformers_answer_and_leave_the_logprobs_the_mode
 def test_banned_sequences_give_transformers_answer(harness, oracle, monkeypatch):
     free = harness.answer(MESSAGES, greedy(8)).token_ids
     for banned in ([free[:1]], [free[1:3]], [free[:4], free[6:]]):
-        monkeypatch.setattr("vl_engine.inputs.prompts.builder._bad_word_ids", lambda *_, banned=banned: banned)
+        monkeypatch.setattr(
+            "vl_engine.inputs.prompts.builder.PromptBuilder.bad_word_ids", lambda *_, banned=banned: banned
+        )
         answer = harness.answer(MESSAGES, greedy(8))
         assert free != answer.token_ids == generated(oracle, 8, bad_words_ids=banned)
 
@@ -75,3 +78,16 @@ def test_a_resumed_choice_remembers_the_start_of_a_bad_word(harness):
     mask = torch.zeros(-(-harness.checkpoint.config.vocab_size // 32), dtype=torch.int32).numpy()
     sequence.matcher.fill(mask)
     assert mask[0] == ~(1 << 3)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_no_ngram_repeats_in_the_answer_as_in_transformers(harness, oracle, size):
+    allowed, start = list(range(30, 36 + 24 // size**2)), oracle.inputs(MESSAGES)["input_ids"].shape[1]
+    rule = NoRepeatNGramLogitsProcessor(size)
+
+    def on_the_answer(token_ids, scores):
+        return rule(token_ids[:, start:], scores) if token_ids.shape[1] > start else scores
+
+    expected = generated(oracle, 12, prefix_allowed_tokens_fn=lambda *_: allowed, logits_processor=[on_the_answer])
+    answer = harness.answer(MESSAGES, greedy(12, allowed_token_ids=allowed, extra_args={"no_repeat_ngram_size": size}))
+    assert answer.token_ids == expected != harness.answer(MESSAGES, greedy(12, allowed_token_ids=allowed)).token_ids

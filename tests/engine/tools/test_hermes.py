@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.engine.inputs.shorthand import parse_tool_calls
-from vl_engine.tools.parser import ToolCallDelta
-from vl_engine.tools.hermes import HermesParser
-from vl_engine.tools.toolset import read_tools
 from vl_engine.outputs import ToolCall
+from vl_engine.tools.hermes import HermesParser
+from vl_engine.tools.parser import ToolCallDelta
+from vl_engine.tools.toolset import read_tools
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("zoom", "天气")]
 

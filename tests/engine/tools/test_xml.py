@@ -122,7 +122,15 @@ def test_calls_that_end_the_reasoning_count_only_where_no_answer_follows():
     assert parsed("", tools, thought, "length") == parsed("", offered(strict=True), thought) == (thought, "", [])
 
 
-SCRAPS = ["<tool_call>", "</tool_call>", "</function>", "</parameter>", "<parameter=a>", "<parameter=b>", "<function=f>"]
+SCRAPS = [
+    "<tool_call>",
+    "</tool_call>",
+    "</function>",
+    "</parameter>",
+    "<parameter=a>",
+    "<parameter=b>",
+    "<function=f>",
+]
 
 
 @given(st.lists(st.sampled_from([*SCRAPS, "<tool_call><function=f><parameter=a>", "null", *"\n\n <>1x"]), max_size=20))
@@ -164,7 +172,12 @@ def test_any_walk_through_the_masks_is_a_call_that_fits(seed):
 def test_the_grammar_allows_what_fits_and_nothing_else():
     tools, point = offered(choice="required", **Action.model_json_schema()), '{"x": 1, "near": {"x": 2}}'
     grammar, least = tool_constraint(tools), {"kind": "click", "at": point}
-    right = {"note": ["None", "null", "", "<\n/"], "code": ["12", "x"], "day": ["2024-02-29"], "fast": ["True", "false"]}
+    right = {
+        "note": ["None", "null", "", "<\n/"],
+        "code": ["12", "x"],
+        "day": ["2024-02-29"],
+        "fast": ["True", "false"],
+    }
     wrong = {"note": ["12345"], "code": ["1", "١٢"], "day": ["2023-02-29"], "fast": ["1"], "at": ["{}"], "other": ["1"]}
     for cases, fits in ((right | {"size": ["1.5", "[true]", "auto"]}, True), (wrong, False)):
         for key, value in ((key, value) for key, values in cases.items() for value in values):

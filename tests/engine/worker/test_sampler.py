@@ -177,6 +177,24 @@ def test_logprobs_are_right_in_every_chunk_of_rows():
         assert logprobs[row] == Logprobs.of(chosen.item(), (expected > chosen).sum().item() + 1, top)
 
 
+def test_each_row_has_its_own_mode_and_named_tokens():
+    logits, named = logits_of(4), [9, 2]
+    processed = {"logprobs_mode": "processed_logprobs", "logprobs": 4, "logit_bias": {5: 100}}
+    options = [
+        {"logprobs_mode": "processed_logprobs", "logprobs": 4, "temperature": 0.5, "top_k": 3},
+        {"logprob_token_ids": named},
+        {"logprobs_mode": "raw_logits", "logprob_token_ids": named},
+        processed | {"min_p": 0.5},  # greedy, so nothing is cut off
+    ]
+    before = logits.clone()
+    _, _, logprobs = sample(logits, [sequence(row, **each) for row, each in enumerate(options)])
+    kept = (logits[0] / 0.5).topk(3).values.log_softmax(-1).tolist()
+    assert [value for _, value in logprobs[0].top] == pytest.approx([*kept, -math.inf], abs=1e-5)
+    assert logprobs[1].top == list(zip(named, logits[1].log_softmax(-1)[named].tolist(), strict=True))
+    assert logprobs[2].top == list(zip(named, logits[2, named].tolist(), strict=True))
+    assert logprobs[3].top[0] == (5, 0) and -math.inf < logprobs[3].top[1][1] < -50 and torch.equal(logits, before)
+
+
 def varied_sequences():
     """Every kind of option, on a model with so few likely tokens that each penalty matters."""
     return [

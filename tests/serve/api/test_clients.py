@@ -127,7 +127,9 @@ def test_a_rollout_sends_token_ids_back_with_its_picture_expanded_or_not(api, de
     expanded, pad = chat["prompt_token_ids"], demo_engine.checkpoint.config.image_token_id
     single = [token for token, before in zip(expanded, [None, *expanded], strict=False) if not token == before == pad]
     for prompt in (expanded, single):
-        [choice] = api.complete(prompt, multi_modal_data={"image": URL}, temperature=0, return_token_ids=True)["choices"]
+        [choice] = api.complete(prompt, multi_modal_data={"image": URL}, temperature=0, return_token_ids=True)[
+            "choices"
+        ]
         assert (choice["prompt_token_ids"], choice["token_ids"]) == (expanded, chat["choices"][0]["token_ids"])
     assert "multi_modal_data" in api.refusal({"messages": HELLO, "prompt_token_ids": single})["message"]
     assert "multi_modal_data" in api.refusal({"prompt": single, "images": [URL]}, COMPLETIONS)["message"]

@@ -112,7 +112,6 @@ def test_a_prediction_reaches_the_engine_as_tokens_within_the_context_and_change
         ({"repetition_detection": "on"}, "repetition_detection"),
         ({"prediction": "text"}, "prediction"),
         ({"prediction": {"type": "content", "content": [{"type": "image_url"}]}}, "prediction"),
-        ({"prediction": {"type": "content", "content": "\ud83d"}}, "prediction"),
     ],
 )
 def test_a_bad_field_is_named(api, fields, param):

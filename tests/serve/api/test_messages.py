@@ -7,7 +7,7 @@ import anthropic
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
-from tests.engine.inputs.media.pdfs import pdf
+from tests.engine.inputs.media.pdfs import greys
 from tests.serve.api.test_reasoning import TEMPLATE, Scripted
 from tests.serve.api.test_responses import CALL, EXAMPLE, FUNCTION, QUESTION, URL, Shape
 from tests.serve.api.test_streams import Failing
@@ -91,7 +91,7 @@ def test_an_agents_history_gives_the_prompt_of_the_same_chat(scripted):
     system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1", "Be brief.", "Rhyme.")]
     request = {"model": "demo", "system": system, "tools": [TOOL], "max_tokens": 99}
     answer = client.messages.create(messages=HELLO, **request).content
-    data = base64.b64encode(pdf(2)).decode()
+    data = base64.b64encode(greys(2)).decode()
     document = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": data}}
     result = {"type": "tool_result", "tool_use_id": answer[-1].id, "content": [IMAGE], "cache_control": {"type": "x"}}
     turns = [{"role": "assistant", "content": answer}, {"role": "user", "content": [result, document, QUESTION]}]
@@ -138,6 +138,8 @@ def test_the_key_comes_in_its_own_header(demo_engine):
 
 
 def test_a_stream_that_fails_raises_in_the_client(demo_engine):
-    with serving(demo_engine, backend=FAILING) as api, client_of(api) as client:
+    backend = Failing(demo_engine, UnavailableError("No replica is up."), after=1)
+    with serving(demo_engine, backend=backend) as api, client_of(api) as client:
+        stream = client.messages.create(**ASKING, **GREEDY, stream=True)
         with pytest.raises(anthropic.APIStatusError, match="overloaded_error"):
-            list(client.messages.create(**ASKING, **GREEDY, stream=True))
+            list(stream)

@@ -10,7 +10,7 @@ import pytest
 
 from tests.serve.api.test_loops import FailingOver
 from tests.serve.api.test_responses import BOX, CALL, INPUT, TOOL, Shape, events, kinds, whole
-from tests.serve.servers import COMPLETIONS, HELLO, RESPONSES, joined, serving
+from tests.serve.servers import HELLO, RESPONSES, joined, serving
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.client.detokenizer import Detokenizer
 from vl_engine.demo.drawings import example
@@ -200,12 +200,10 @@ def test_an_effort_stands_for_a_budget(scripted, fields, budget):
     assert backend.request.params.thinking_token_budget == budget
 
 
-def test_a_model_that_does_not_reason_shows_none_and_refuses_to_pretend(api):
+def test_a_model_that_does_not_reason_shows_none(api):
     answer = api.chat(thinking_token_budget=2, reasoning_effort="none", max_tokens=4)
     assert answer["choices"][0]["message"].keys() == {"role", "content"}
     assert answer["usage"]["completion_tokens_details"]["reasoning_tokens"] == 0
-    assert api.refusal({"messages": HELLO, "reasoning_effort": "low"})["param"] == "reasoning_effort"
-    assert api.refusal({"prompt": "Hello", "enable_thinking": True}, COMPLETIONS)["param"] == "enable_thinking"
     assert api.refusal({"messages": HELLO, "thinking_token_budget": -2})["param"] == "thinking_token_budget"
     item = {"type": "reasoning", "content": [{"text": 5}]}
     assert api.refusal({"input": [item, *HELLO]}, RESPONSES)["param"] == "input[0].content[0].text"

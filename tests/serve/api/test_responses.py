@@ -247,7 +247,7 @@ def showing(**part):
         ({"input": []}, "input", "at least one message"),
         ({"input": 5}, "input", "a string or a list of items"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0]", "set store to false"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "function_call_output"),
+        ({"input": [{"type": "web_search_call"}]}, "input[0].type", "custom_tool_call"),
         ({"input": [{"role": "wizard", "content": "a"}], "instructions": "b"}, "input[0].role", "input[0].role must"),
         ({"input": [{"type": "function_call_output"}]}, "input[0].output", "input[0].output must"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input[0].arguments", "string"),
@@ -265,7 +265,6 @@ def showing(**part):
         ({"tools": [TOOL], "tool_choice": {"type": "function", "name": "b"}}, "tool_choice", "not in tools"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema", "required"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 5}}}}, "text.format", "text.format cannot"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort", "does not reason"),
         ({"max_output_tokens": 0}, "max_output_tokens", "at least 1"),
         ({"instruction": "a"}, "instruction", "Did you mean 'instructions'?"),
         ({"messages": INPUT}, "messages", "Use /v1/chat/completions"),
@@ -280,8 +279,6 @@ def test_the_routes_for_stored_things_say_why_they_are_missing(api):
     for call in (lambda: api.openai.responses.retrieve("resp_1"), api.openai.conversations.create):
         with pytest.raises(openai.NotFoundError, match="stores nothing"):
             call()
-    with pytest.raises(openai.NotFoundError, match="embedding"):
-        api.openai.embeddings.create(model="demo", input="a")
 
 
 def test_a_failure_in_mid_stream_raises_in_the_client_and_ends_in_a_failed_response(demo_engine):

@@ -77,7 +77,12 @@ class MessagesFormatter(Formatter):
 
     def _message(self, first: OutputEvent) -> dict[str, Any]:
         """As it stands before the first token."""
-        begun = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage() | {"output_tokens": 0}}
+        begun: dict[str, Any] = {
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage() | {"output_tokens": 0},
+        }
         return {**self._envelope, **begun, "media": [dataclasses.asdict(item) for item in first.prefill.media]}
 
     def _closing_fields(self, event: OutputEvent) -> dict[str, Any]:

@@ -132,7 +132,7 @@ class MessagesTranscript(Transcript):
         if tool.get("type", "custom") != "custom" or "input_schema" not in tool:
             message = f"{param} needs an input_schema: this server runs no tool itself, and knows none of Anthropic's."
             raise RequestError(message, f"{param}.input_schema")
-        function = {key: tool[key] for key in ("name", "description") if key in tool}
+        function: dict[str, Any] = {key: tool[key] for key in ("name", "description") if key in tool}
         if examples := as_list(tool.get("input_examples", []), f"{param}.input_examples"):
             shown = json.dumps(examples, ensure_ascii=False)
             function["description"] = f"{function.get('description', '')}\n\nExamples of arguments: {shown}".lstrip()

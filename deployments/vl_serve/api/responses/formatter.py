@@ -8,9 +8,8 @@ from typing import Any
 
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.frontend.events import OutputEvent
-from vl_engine.tools.parser import ToolCallDelta
-from vl_serve.api.responses.tools import ToolName
 from vl_engine.frontend.generation import Generation
+from vl_engine.tools.parser import ToolCallDelta
 from vl_serve.api.chat import region_object
 from vl_serve.api.encoding import json_pieces, server_sent_event
 from vl_serve.api.errors import ApiError
@@ -18,6 +17,7 @@ from vl_serve.api.formatter import Formatter
 from vl_serve.api.responses import shapes
 from vl_serve.api.responses.items import OutputCall, OutputItem, OutputMessage, OutputReasoning, TokenLogprobs
 from vl_serve.api.responses.request import ResponsesRequest
+from vl_serve.api.responses.tools import ToolName
 from vl_serve.api.service import RequestContext
 
 _Events = Iterator[tuple[str, dict[str, Any]]]  # each a type and its fields, to be encoded before the next is made

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 
 from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.conversation import AutoTruncation
+from vl_engine.inputs.prompts.effort import Effort
 from vl_engine.inputs.prompts.unread import holds_content
 from vl_engine.sampling_params import StructuredOutputsParams
 from vl_serve.api.answer_formats import JsonSchema, ResponseFormat
@@ -21,7 +22,6 @@ from vl_serve.api.fields import (
     only,
 )
 from vl_serve.api.requests import ConversationRequest
-from vl_engine.inputs.prompts.effort import Effort
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "is not supported: this server stores nothing. Send the whole conversation in input"

@@ -77,7 +77,9 @@ class Tools:
         if len(self.functions) == self._most:
             raise RequestError(f"tools may hold at most {self._most} tools (max_messages).", "tools")
         _check_type(tool, param)
-        refuse_unread(tool, (*_FUNCTION_KEYS, "format", "output_schema"), param, "Put a function's schema in parameters.")
+        refuse_unread(
+            tool, (*_FUNCTION_KEYS, "format", "output_schema"), param, "Put a function's schema in parameters."
+        )
         name = ToolName(as_text(tool.get("name"), f"{param}.name"), namespace, tool["type"] == "custom")
         function = _custom_function(tool, param) if name.custom else {k: tool[k] for k in _FUNCTION_KEYS if k in tool}
         function["name"], own = name.joined, f"tools[{len(self.functions)}]"
@@ -108,7 +110,7 @@ def _custom_function(tool: dict[str, Any], param: str) -> dict[str, Any]:
     """A regex is enforced. A Lark grammar is only shown, since the input is a string within another grammar."""
     format = as_object(tool.get("format", {}), f"{param}.format")
     text = {"type": "string", "description": "The tool's whole input, as plain text."}
-    function = {key: tool[key] for key in ("name", "description") if key in tool}
+    function: dict[str, Any] = {key: tool[key] for key in ("name", "description") if key in tool}
     function["parameters"] = {"type": "object", "properties": {CUSTOM_PARAMETER: text}, "required": [CUSTOM_PARAMETER]}
     if format.get("type") == "grammar":
         definition = as_text(format.get("definition"), f"{param}.format.definition")

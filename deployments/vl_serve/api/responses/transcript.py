@@ -1,14 +1,11 @@
 """Reads a request's input items into the form of a chat."""
 
-import contextlib
-import re
-from collections.abc import Iterator
 from typing import Any
 
 from vl_engine.errors import RequestError
+from vl_engine.inputs.prompts.history import most_messages
 from vl_engine.inputs.prompts.unread import refuse_unread
 from vl_engine.protocol.fields import as_list, as_object, as_text
-from vl_engine.inputs.prompts.history import most_messages
 from vl_serve.api.responses.request import ResponsesRequest
 from vl_serve.api.responses.tools import CUSTOM_PARAMETER, ToolName, Tools
 from vl_serve.api.transcript import Transcript

@@ -18,12 +18,12 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError
 from vl_engine.inputs.grammar_checker import GrammarChecker
 from vl_engine.inputs.media.loader import MediaLoader, MediaSource, MemoizedLoader
-from vl_engine.inputs.prompts.conversation import AutoTruncation, Conversation, ToolSet
+from vl_engine.inputs.prompts.branches import BranchFinder
+from vl_engine.inputs.prompts.conversation import AutoTruncation, Conversation
 from vl_engine.inputs.prompts.history import build_newest, most_messages
 from vl_engine.inputs.prompts.messages import read_messages
 from vl_engine.inputs.prompts.raw import RawPrompt, read_media_data, repeat_for_pages
 from vl_engine.inputs.prompts.template import ChatTemplate
-from vl_engine.inputs.prompts.tools import read_tools, tool_constraint
 from vl_engine.inputs.prompts.truncation import Truncation
 from vl_engine.models.family import placeholder_mismatch
 from vl_engine.protocol.adapter import Adapter
@@ -31,6 +31,8 @@ from vl_engine.protocol.context import room_for_answer, too_long
 from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
 from vl_engine.protocol.request import Choice, Media, Prompt, Request
 from vl_engine.sampling_params import SamplingParams, fit_to_room, overlay_defaults, resolve
+from vl_engine.tools.constraint import tool_constraint
+from vl_engine.tools.toolset import ToolSet, read_tools
 
 _SLICE_CHARACTERS = 2**15  # a long text's tokens are counted a slice at a time
 _CUT_TOKENS = 16  # more than the tokens that a cut between two slices adds
@@ -56,7 +58,10 @@ class PromptBuilder:
         self._settings, self._config, self._tokenizer = settings, checkpoint.config, tokenizer
         defaults = checkpoint.sampling_defaults if settings.generation_config == "auto" else {}
         self.sampling_defaults = overlay_defaults(defaults, settings.override_generation_config)
-        self._template = ChatTemplate(checkpoint, tokenizer, settings.chat_template)
+        self.template = ChatTemplate(
+            checkpoint, tokenizer, settings.chat_template, settings.default_chat_template_kwargs
+        )
+        self._branches = BranchFinder(tokenizer) if checkpoint.config.recurrent_layers else None
         self.media = MediaLoader(settings, checkpoint, trusted)
         self._grammars = GrammarChecker(settings)
         self._seeds = random.Random(settings.seed)
@@ -91,7 +96,7 @@ class PromptBuilder:
             raise RequestError(f"tools may hold at most {limit} tools (max_messages).", "tools")
         template_kwargs = as_object(chat_template_kwargs or {}, "chat_template_kwargs")
         as_json(template_kwargs, "chat_template_kwargs")
-        tool_set = read_tools(tools, tool_choice, parallel_tool_calls)
+        tool_set = read_tools(tools, tool_choice, parallel_tool_calls, self.template.tool_format)
         if not self._family.tool_format:
             _refuse_tools(self._family.title, conversation, tool_set)
         return dataclasses.replace(
@@ -99,7 +104,7 @@ class PromptBuilder:
             tools=tool_set,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
-            template_kwargs=template_kwargs,
+            template_kwargs=self.template.variables(template_kwargs),
             cache_salt=cache_salt,
             regions_media_index=regions_media_index,
             end_user=end_user,
@@ -141,7 +146,8 @@ class PromptBuilder:
             prompt = await build_newest(source, build, self.max_model_len, room)
         else:
             prompt = await build(source)
-        prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter)
+        branch_points = self._branches.find(prompt.token_ids) if self._branches else ()
+        prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter, branch_points=branch_points)
         if isinstance(source, Conversation) and source.end_user:
             shared = await asyncio.to_thread(self._shared_tokens, source, prompt)
             return dataclasses.replace(
@@ -152,7 +158,7 @@ class PromptBuilder:
     def _shared_tokens(self, conversation: Conversation, prompt: Prompt) -> int:
         """How far the prompt is the same whatever its user wrote or sent."""
         try:
-            text = self._template.render(conversation.opening())
+            text = self.template.render(conversation.opening())
         except RequestError:
             return 0
         own = prompt.token_ids[: prompt.spans[0].start] if prompt.spans else prompt.token_ids
@@ -246,7 +252,7 @@ class PromptBuilder:
         return tuple(sorted(filter(None, {tuple(self._tokenizer.encode(spelling)) for spelling in spellings})))
 
     def _chat_token_ids(self, conversation: Conversation, truncation: Truncation | None) -> list[int]:
-        token_ids = self._encode(self._template.render(conversation), "messages", truncation)
+        token_ids = self._encode(self.template.render(conversation), "messages", truncation)
         # Special tokens in users' text stay text, so each placeholder is one that the template wrote for a part.
         if self._kinds(token_ids) != [ref.kind for ref in conversation.media]:
             if truncation and len(token_ids) == truncation.tokens:

@@ -5,13 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from vl_engine.config.input_settings import InputSettings
-from vl_engine.errors import RequestError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart
-from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
-from vl_engine.sampling_params import StructuredOutputsParams
-from vl_engine.structured.grammar import LarkGrammar, check_size, json_rule, literal
-from vl_engine.structured.schema import ExpansionBudget
 
 # The words that Qwen2.5 was trained on.
 _DEFAULT_SYSTEM = "You are a helpful assistant."

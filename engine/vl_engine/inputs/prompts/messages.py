@@ -11,7 +11,7 @@ from vl_engine.inputs.media.options import LOW_DETAIL_PIXELS, OPTION_NAMES, Prom
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, MessageToolCall, Role
 from vl_engine.inputs.prompts.unread import LONGEST_NAME, REASONING_KEYS, is_empty, plain_name, refuse_unread
-from vl_engine.protocol.fields import as_json, as_list, as_object, as_text
+from vl_engine.protocol.fields import as_json, as_list, as_object, as_text, well_formed
 
 PARTS_PER_MESSAGE = 8  # on average, at the limit on messages
 
@@ -30,6 +30,10 @@ _MEDIA_PARTS: dict[str, Literal["image", "video"]] = {
     "video_url": "video",
     "video": "video",
 }
+# Agent frameworks send an answer back in their own blocks: its reasoning, and a copy of each of its `tool_calls`.
+_THINKING_PARTS = ("thinking", "reasoning", "reasoning_content", "reasoning_text", "redacted_thinking")
+_THINKING_KEYS = (*REASONING_KEYS, "text", "content", "summary")
+_CALL_PARTS = ("tool_call", "tool_use", "function_call")
 _BASE64 = "data:;base64,"
 _LONGEST_PATH = 4096  # characters
 _FILE_SOURCES = ("file_data", "file_url", "url", "path")
@@ -72,12 +76,17 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
             raise RequestError(f"{param}.{name} is not supported.", f"{param}.{name}")
     refuse_unread(raw, (*_MESSAGE_KEYS, "refusal", *REASONING_KEYS) if role == "assistant" else _MESSAGE_KEYS, param)
     parts: list[ContentPart] = []
+    thoughts: list[str] = []
     for index, image in enumerate(as_list(raw.get("images", []), f"{param}.images")):
         parts += _listed_image(image, options, media, f"{param}.images[{index}]")
     content = raw.get("content", "" if role == "assistant" or parts else None)
     if isinstance(content, list | tuple):
         for index, part in enumerate(content):
-            parts += read_parts(part, options, media, f"{param}.content[{index}]")
+            kind = part.get("type") if role == "assistant" and isinstance(part, dict) else None
+            if kind in _THINKING_PARTS:
+                thoughts += _thoughts(part)
+            elif not (kind in _CALL_PARTS and raw.get("tool_calls")):
+                parts += read_parts(part, options, media, f"{param}.content[{index}]")
     elif isinstance(content, str):
         parts += _text(content, f"{param}.content")
     else:
@@ -90,6 +99,8 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
     for key in ("name", "tool_call_id"):
         if key in raw:
             message[key] = as_text(raw[key], f"{param}.{key}")
+    if thoughts:
+        message["reasoning_content"] = well_formed("\n\n".join(thoughts))
     if role == "assistant" and (keys := [key for key in REASONING_KEYS if raw.get(key)]):
         message["reasoning_content"] = as_text(raw[keys[0]], f"{param}.{keys[0]}")
         if other := next((key for key in keys if raw[key] != raw[keys[0]]), None):
@@ -102,7 +113,16 @@ def _message(raw: dict[str, Any], options: PromptOptions, media: list[MediaRef],
 
 
 def _text(value: Any, param: str) -> list[ContentPart]:
-    return [{"type": "text", "text": value}] if as_text(value, param) else []
+    text = as_text(well_formed(value) if isinstance(value, str) else value, param)
+    return [{"type": "text", "text": text}] if text else []
+
+
+def _thoughts(part: dict[str, Any]) -> list[str]:
+    """Each library has its own key for the text, and some a list of parts there. What is encrypted has no text."""
+    values = [part[key] for key in _THINKING_KEYS if part.get(key)][:1]
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    texts = (item.get("text") if isinstance(item, dict) else item for item in items)
+    return [text for text in texts if isinstance(text, str)]
 
 
 def _listed_image(image: Any, defaults: PromptOptions, media: list[MediaRef], param: str) -> list[ContentPart]:

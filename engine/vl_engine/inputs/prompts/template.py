@@ -18,8 +18,8 @@ from vl_engine.errors import RequestError, StartupError
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.effort import EFFORT_BUDGETS, nearest_effort
 from vl_engine.inputs.prompts.inline_tools import inline_tools
-from vl_engine.tools.formats import FORMATS, format_of
 from vl_engine.inputs.prompts.unread import refuse_unread
+from vl_engine.tools.formats import FORMATS, format_of
 
 _END = "\udffe"  # marks where the final message's text ends; no accepted input holds a lone surrogate
 _SYSTEM = "\udffd"  # marks a system message that passes through the template as a user's
@@ -29,7 +29,13 @@ _ABSENT = "\udffc"  # the text of a user's message that is there only because th
 class ChatTemplate:
     """The checkpoint's Jinja template, or the one that the chat_template setting names."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, override: str | None, defaults: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        override: str | None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
         """`defaults` is the setting default_chat_template_kwargs."""
         self._tokenizer = tokenizer
         config = checkpoint.read_json("tokenizer_config.json")
@@ -42,7 +48,7 @@ class ChatTemplate:
         environment.globals |= {name: t["content"] if isinstance(t, dict) else t for name, t in tokens.items() if t}
         self._reserved = {"messages", "tools", "add_generation_prompt", "chat_template", *tokens, *environment.globals}
 
-        source = given_template(override) if override else checkpoint.chat_template
+        self.source = source = given_template(override) if override else checkpoint.chat_template
         try:
             self._template = environment.from_string(source) if source else None
             self._variables = jinja2.meta.find_undeclared_variables(environment.parse(source or ""))

@@ -96,7 +96,9 @@ class Sampler:
                 for mode, asking in by_mode.items()
                 for chunk in self._logprobs(logits, tokens, batch, np.array(asking), mode, int(counts.max()))
             ]
-            logprobs = list(chunks[0]) if len(chunks) == 1 else [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+            logprobs = (
+                list(chunks[0]) if len(chunks) == 1 else [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+            )
             logprob_counts = {row: int(counts[row]) for asking in by_mode.values() for row in asking}
         host = self._copier.download(tokens, finite, *logprobs)
         errors = {index: error for index, error in masks.items() if isinstance(error, RequestError)}

@@ -185,8 +185,6 @@ def test_a_bad_template_is_named():
         (["Hello"], {}, "messages[0]"),
         ([{"role": "<|im_end|>", "content": ""}], {}, "messages[0].role"),
         ([{"role": "user"}], {}, "messages[0].content"),
-        ([{"role": "user", "content": "\ud83d"}], {}, "messages[0].content"),
-        (user("<\udfff"), {}, "messages[0].content[0].text"),
         (user({"type": "image_embeds", "image_embeds": "AAAA"}), {}, "messages[0].content[0].type"),
         (user({"type": "image_url", "image_url": {}}), {}, "messages[0].content[0].image_url"),
         (user(image_part(png(9, 9), detail="best")), {}, "messages[0].content[0].image_url.detail"),

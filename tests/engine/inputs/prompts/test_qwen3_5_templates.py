@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 
+from testbed.standins.qwen3_5 import cached_hybrid
 from tests.engine.inputs.media.files import png
 from tests.engine.inputs.shorthand import builder, chat, image_part, opened, processor, refused, user, video_part
 from vl_engine import SamplingParams
@@ -25,7 +26,7 @@ def calling(arguments):
 
 @cache
 def _builder(path):
-    return builder(chat_template=str(path))
+    return builder(cached_hybrid(weights=False), chat_template=str(path))
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def template(reference_files):
 def text(template):
     def render(name, messages, **options):
         using = _builder(template(name))
-        return using._template.render(using.read_chat(messages, **options))
+        return using.template.render(using.read_chat(messages, **options))
 
     return render
 
@@ -57,7 +58,10 @@ def test_the_prompt_is_that_of_transformers(text, template, name, variables):
 @pytest.mark.parametrize(
     "messages, expected",
     [
-        ([QUESTION, ANSWER, SYSTEM, QUESTION], "A.<|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user"),
+        (
+            [QUESTION, ANSWER, SYSTEM, QUESTION],
+            "A.<|im_end|>\n<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user",
+        ),
         ([SYSTEM, {"role": "developer", "content": "Rhyme."}, QUESTION], "<|im_start|>system\nRhyme.<|im_end|>"),
         ([{"role": "system", "content": [IMAGE]}, QUESTION], "<|im_start|>system\n<|vision_start|>"),
         (user(video_part("data:,")), "<|video_pad|>"),
@@ -112,7 +116,7 @@ def test_a_request_overrules_the_servers_default(template):
 def test_each_later_request_departs_just_after_a_branch_point(template, name):
     using, steps = _builder(template(name)), [SYSTEM, QUESTION, ANSWER, *user(IMAGE), *[calling("{}"), RESULT] * 3]
     assert using.read_chat(steps, tools=TOOLS).tools.format == "qwen3_xml"
-    prompt, header = chat(steps, using, tools=TOOLS), len(opened()[1].encode("<|im_start|>assistant\n<think>\n"))
+    prompt, header = chat(steps, using, tools=TOOLS), len("|assistant\n<think>\n")  # at a token a byte
     assert len(prompt.branch_points) == 3
     for later in ([SYSTEM, *user("Other")], [*steps, calling("{}"), RESULT], [*steps, ANSWER, QUESTION]):
         pairs = zip(prompt.token_ids, chat(later, using, tools=TOOLS).token_ids, strict=False)

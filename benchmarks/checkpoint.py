@@ -4,8 +4,9 @@ import argparse
 from pathlib import Path
 
 from testbed.standins import benchmark, benchmark_qwen3
+from testbed.standins.qwen3_5 import benchmark_hybrid
 
-BUILDERS = {"qwen2_5_vl": benchmark, "qwen3_vl": benchmark_qwen3}
+BUILDERS = {"qwen2_5_vl": benchmark, "qwen3_vl": benchmark_qwen3, "qwen3_5": benchmark_hybrid}
 
 
 def main() -> None:

@@ -13,8 +13,8 @@ from pathlib import Path
 from benchmarks.wide import report, results
 from benchmarks.wide.checkpoints import Checkpoints
 from benchmarks.wide.runner import Case, Runner
-from benchmarks.wide.systems import Vllm, VlServe
-from benchmarks.wide.workloads import BASELINE, INTERFACES, OURS, VLLM, WORKLOADS
+from benchmarks.wide.systems import System, Transformers, Vllm, VlServe
+from benchmarks.wide.workloads import BASELINE, INTERFACES, OURS, TRANSFORMERS, VLLM, WORKLOADS
 
 # A baseline's default may refuse four images at once on a few cores.
 _PATIENT_QUEUE = ("--max-queue-delay-s", "3600")
@@ -47,8 +47,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.wide", description=__doc__)
     add = parser.add_argument_group("systems").add_argument
     add("--vllm", type=existing, metavar="PYTHON", help="the Python of an environment that has vLLM")
+    add("--transformers", action="store_true", help="also time transformers, on the hybrid model's workloads")
     add("--baseline", type=checkout, metavar="FOLDER", help="another checkout of vl-serve, which this Python runs")
-    add("--only", choices=(OURS, BASELINE, VLLM), help="run one of them alone, as to fill its cache of compiled code")
+    add("--only", choices=(OURS, BASELINE, VLLM, TRANSFORMERS), help="run one alone, as to fill its cache of kernels")
     add("--settings", type=json.loads, default={}, metavar="JSON", help="further engine settings for vl-serve")
     add("--vllm-settings", type=json.loads, default={}, metavar="JSON", help="the same for vLLM")
     add = parser.add_argument_group("work").add_argument
@@ -93,9 +94,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error("no workload is left; those of pages need --pages")
     output.mkdir(parents=True, exist_ok=True)
     if not args.report:
-        systems: dict[str, VlServe | Vllm] = {OURS: VlServe(overrides=args.settings)}
+        systems: dict[str, System] = {OURS: VlServe(overrides=args.settings)}
         systems |= {BASELINE: VlServe(args.baseline, args.settings, _PATIENT_QUEUE)} if args.baseline else {}
         systems |= {VLLM: Vllm(str(args.vllm), args.vllm_settings)} if args.vllm else {}
+        systems |= {TRANSFORMERS: Transformers()} if args.transformers else {}
         systems = {name: system for name, system in systems.items() if args.only in (None, name)}
         checkpoints = Checkpoints(args.models.absolute(), args.reference_files)
         runner = Runner(systems, checkpoints, output, args.pages, args.rounds, args.starts, args.workload_seconds)

@@ -5,6 +5,7 @@ import importlib
 import json
 import time
 import traceback
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from typing import Any
 
@@ -60,15 +61,17 @@ def main() -> None:
     parser.add_argument("adapters", type=json.loads)
     parser.add_argument("--port", type=int, required=True)
     args = parser.parse_args()
-    llm = TimedLLM(args.package, args.model, args.settings, args.adapters)
+    serve(TimedLLM(args.package, args.model, args.settings, args.adapters).chat, args.port)
 
+
+def serve(chat: Callable[[list[Body]], Body], port: int) -> None:
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:  # the health check
             self.reply(200, "ready")
 
         def do_POST(self) -> None:
             try:
-                self.reply(200, llm.chat(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+                self.reply(200, chat(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
             except Exception as error:
                 traceback.print_exc()
                 self.reply(500, repr(error))
@@ -78,7 +81,7 @@ def main() -> None:
             self.end_headers()
             self.wfile.write(json.dumps(value).encode())
 
-    HTTPServer(("127.0.0.1", args.port), Handler).serve_forever()
+    HTTPServer(("127.0.0.1", port), Handler).serve_forever()
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.wide import content, interfaces, results
 from benchmarks.wide.checkpoints import Checkpoints
 from benchmarks.wide.interfaces import NoAnswerError, Timed
 from benchmarks.wide.results import Answer, Sample
-from benchmarks.wide.systems import Launch, Vllm, VlServe
+from benchmarks.wide.systems import Launch, System
 from benchmarks.wide.workloads import OURS, Setup, Workload
 from vl_serve.bench.workloads import Body
 
@@ -30,7 +30,7 @@ _SETTLE_S = 1.2  # vLLM's worker spins for a second after its last step
 
 @dataclass(frozen=True)
 class Runner:
-    systems: Mapping[str, VlServe | Vllm]
+    systems: Mapping[str, System]
     checkpoints: Checkpoints
     output: Path
     pages: Sequence[Path] = ()
@@ -55,10 +55,12 @@ class Runner:
         if setup.control and OURS in self.systems:
             name, control = setup.control
             launches[name] = self.systems[OURS].launch(control, self.checkpoints)
-        return launches
+        return {name: launch for name, launch in launches.items() if launch}
 
     def _time_batch_jobs(self, workload: Workload, launches: Mapping[str, Launch]) -> None:
         for number, (name, launch) in itertools.product(range(1, self.starts + 1), launches.items()):
+            if launch.only_llm:
+                continue
             try:
                 bodies = self._requests(workload, f"batch {number}", launch)
                 timed = interfaces.run_batch_job(launch, bodies, self._log(name))
@@ -93,7 +95,7 @@ class Runner:
         start = time.perf_counter()
         service = stack.enter_context(interfaces.running(launch, process, self._log(name)))
         for workload, interface, bodies in first:
-            _, answers = interfaces.ask(service.url, interface, bodies, None)
+            _, answers = interfaces.ask(service.url, "llm" if launch.only_llm else interface, bodies, None)
             self._record_answers(workload, interface, name, number, (time.perf_counter() - start, answers))
         return service
 
@@ -110,13 +112,14 @@ class Runner:
             for name in names[:: 1 if number % 2 else -1]:  # so that a steady drift favours none
                 asked = workload if number else workload.warm_up()
                 bodies = self._requests(asked, f"{interface} {number}", launches[name])
+                url, through = services[name].url, "llm" if launches[name].only_llm else interface
                 try:
                     if number:
                         _wait_until_idle()
-                        timed = interfaces.ask(services[name].url, interface, bodies, workload.concurrency)
+                        timed = interfaces.ask(url, through, bodies, workload.concurrency)
                         self._record_answers(workload, interface, name, number, timed)
                     else:
-                        interfaces.ask(services[name].url, interface, bodies[: asked.requests], workload.concurrency)
+                        interfaces.ask(url, through, bodies[: asked.requests], workload.concurrency)
                 except NoAnswerError as error:
                     self._record(Sample(workload.name, interface, name, number, workload.figure, error=str(error)))
                     names.remove(name)

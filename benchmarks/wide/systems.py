@@ -9,10 +9,11 @@ from typing import Any
 
 from benchmarks.wide.checkpoints import ADAPTER_RANK, Checkpoints
 from benchmarks.wide.content import SERVED_NAME
-from benchmarks.wide.workloads import Setup
+from benchmarks.wide.workloads import HYBRID, Setup
 
 THIS_CHECKOUT = Path(__file__).resolve().parents[2]
 _LLM_SERVER = Path(__file__).with_name("llm_server.py")
+_TRANSFORMERS_SERVER = Path(__file__).with_name("transformers_server.py")
 
 _LIMITS = {"dtype": "float32", "max_model_len": 8192, "max_num_seqs": 64, "kv_cache_memory_bytes": 2**30}
 _QWEN_MEDIA = {
@@ -31,6 +32,7 @@ class Launch:
     environment: Mapping[str, str]
     png_model: str | None  # the model, if the system reads no PDF and needs its pages drawn
     adapters: Mapping[str, str]
+    only_llm: bool = False  # it has no server and no batch jobs, so `llm` answers for the HTTP interfaces too
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,19 @@ class Vllm:
             png_model=model,
             adapters=adapters,
         )
+
+
+class Transformers:
+    """`generate` in float32, on the hybrid model alone."""
+
+    def launch(self, setup: Setup, checkpoints: Checkpoints) -> Launch | None:
+        if setup is not HYBRID:
+            return None
+        command = [sys.executable, "-P", str(_TRANSFORMERS_SERVER), checkpoints.model(setup)]
+        return Launch(command, command, [], {"PYTHONPATH": str(THIS_CHECKOUT)}, None, {}, only_llm=True)
+
+
+System = VlServe | Vllm | Transformers
 
 
 def _adapter_settings(adapters: Mapping[str, str]) -> dict[str, Any]:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
-OURS, VLLM, BASELINE = "vl-serve", "vLLM", "baseline"
+OURS, VLLM, TRANSFORMERS, BASELINE = "vl-serve", "vLLM", "transformers", "baseline"
 UNQUANTISED, NO_ADAPTERS = "unquantised", "no adapters"
 INTERFACES = ("chat", "responses", "llm", "batch")
 
 # The least that a ratio may be, unless the workload sets its own.
-TARGETS = {VLLM: 1.0, BASELINE: 0.95}
+TARGETS = {VLLM: 1.0, TRANSFORMERS: 1.0, BASELINE: 0.95}
 MAX_EXTRA_START_S = 2.0  # beside the baseline
 MIN_TOKENS_A_STEP = 2.5  # on pages that have a text layer
 
@@ -29,6 +29,8 @@ class Setup:
 
 QWEN = Setup("qwen2_5_vl", random_weights=True)
 QWEN3 = Setup("qwen3_vl", random_weights=True)
+# vLLM's CPU build runs this family only in bfloat16, which some processors are slow at. So transformers is a peer too.
+HYBRID = Setup("qwen3_5", random_weights=True, vllm_settings={"dtype": "bfloat16"})
 QWEN_ADAPTERS = replace(QWEN, adapters=4, control=(NO_ADAPTERS, QWEN))
 # vLLM's 4-bit kernels for a CPU take no float32.
 QWEN_4_BIT = replace(QWEN, model="qwen2_5_vl-awq", vllm_settings={"dtype": "bfloat16"}, control=(UNQUANTISED, QWEN))
@@ -98,7 +100,7 @@ _PAGES = {
     "media": Media("page"),
 }
 
-WORKLOADS = (
+WORKLOADS: tuple[Workload, ...] = (
     Workload("start-up", QWEN, ("chat", "llm"), "s to start", media=_THUMBNAIL),
     Workload("one-stream", QWEN, ("chat", "llm"), output_tokens=128, targets={VLLM: 2.0}),
     Workload("text", QWEN, requests=8, prompt=512, output_tokens=128),
@@ -125,4 +127,20 @@ WORKLOADS = (
     Workload("photo", SMOLVLM, prompt=_DESCRIBE, output_tokens=48, media=_FIVE_TILES),
     Workload("pages", DOCLING, concurrency=1, targets={VLLM: 1.8}, **_PAGES),
     Workload("pages-4", DOCLING, concurrency=4, targets={VLLM: 1.8}, **_PAGES),
+)
+_HYBRID_TARGETS = {"one-stream": {VLLM: 1.8, TRANSFORMERS: 1.8}}
+WORKLOADS += (
+    *(
+        replace(each, name=f"hybrid-{each.name}", setup=HYBRID, targets=_HYBRID_TARGETS.get(each.name, {}))
+        for each in WORKLOADS
+        if each.setup is QWEN
+    ),
+    Workload(
+        "hybrid-second-question",
+        HYBRID,
+        figure="s a request",
+        media=Media("image", (640, 480)),
+        cached=True,
+        targets={VLLM: 3.0, TRANSFORMERS: 3.0},
+    ),
 )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 WINDOW = 3  # earlier tokens that the convolution reads
 FLA_TILE = 64  # tokens that flash-linear-attention's kernels take at once
-FLA_SEQUENCES = 8  # in one call of them, which holds a copy of each one's state
+FLA_SEQUENCES = 64  # the most chunks that they take in a step, since they need a copy of each one's state
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class DeltaShapes:
         """The most that a GPU's kernels hold beside their input and output, which is in flash-linear-attention's.
 
         For each token: q, k and v; three gates; w, u, the deltas and the output; and a row of its tile's triangle,
-        in two types. For each tile, the state before it. For each sequence, two copies of its first state.
+        in two types. For each tile, the state before it. For each sequence, a copy of its first state.
         """
         matrices, tiles = self.key_dim * self.value_width, -(-tokens // FLA_TILE) + FLA_SEQUENCES
         values = self.channels + self.value_heads * (self.key_dim + FLA_TILE) + 3 * self.value_width
         per_token = values * itemsize + 4 * self.value_heads * (3 + FLA_TILE)
-        return tokens * per_token + matrices * (tiles * itemsize + 2 * 4 * FLA_SEQUENCES)
+        return tokens * per_token + matrices * (tiles * itemsize + 4 * FLA_SEQUENCES)

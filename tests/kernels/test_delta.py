@@ -1,6 +1,9 @@
 """The Gated DeltaNet kernels against the recurrence in float64, over slots that start as NaN."""
 
 import dataclasses
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -124,3 +127,11 @@ def test_the_self_test_refuses_a_prefill_that_ignores_checkpoints():
     (case,) = delta_cases.prefill(at)
     with pytest.raises(Exception, match="relative error of the states"):
         case.check_against(reference, at)(forgetful)
+
+
+@pytest.mark.slow
+def test_flash_linear_attentions_prefill_equals_the_reference_with_checkpoints_and_padding(request):
+    pytest.importorskip("triton")
+    command, environment = [sys.executable, "-m", "tests.kernels.interpreted_fla"], {"TRITON_INTERPRET": "1"}
+    run = subprocess.run(command, cwd=request.config.rootpath, env=os.environ | environment, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()

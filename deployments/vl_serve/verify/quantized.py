@@ -9,12 +9,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.loader import dequantized_tensors, plain_model
 from vl_engine.layers.attention import key_ranges, probes
+from vl_engine.layers.rotary import pair_order
 from vl_engine.models.config import ModelConfig
 from vl_kernels import Int8Pages, QuantizedMatrix
 from vl_kernels.device import has_fp8
@@ -42,8 +44,8 @@ def rounding_like_the_engine(decoder: Any, config: ModelConfig, dtype: torch.dty
     fp8_activations = any(each.format.fp8_activations for each in schemes)
     fp8_activations &= torch.cuda.is_available() and has_fp8(torch.device("cuda"))
     with ExitStack() as undo:
-        for layer in decoder.layers:
-            if config.int8_kv_cache:
+        for index, layer in enumerate(decoder.layers):
+            if config.int8_kv_cache and index not in config.recurrent_layers:
                 keys, values = (
                     layer.self_attn.k_norm if config.qk_norm else layer.self_attn.k_proj,
                     layer.self_attn.v_proj,
@@ -64,8 +66,11 @@ def _ranges_before_rope(decoder: Any, layer: Any, config: ModelConfig) -> tuple[
     states, positions = (torch.from_numpy(each).to(gains.device) for each in probes(config.width, config.max_positions))
     keys = layer.self_attn.k_proj(layer.input_layernorm(states.to(gains.dtype))).unflatten(1, (-1, config.head_dim))
     keys = layer.self_attn.k_norm(keys) if config.qk_norm else keys
-    angles = positions[:, :1] * decoder.rotary_emb.inv_freq.float()
-    return keys.float().mean(0), key_ranges(keys, (angles.cos(), angles.sin()))[1]
+    frequencies = decoder.rotary_emb.inv_freq.float()
+    angles = positions[:, :1] * F.pad(frequencies, (0, config.head_dim // 2 - len(frequencies)))
+    order = torch.tensor([index for part in pair_order(config.head_dim, 2 * len(frequencies)) for index in part])
+    widths = key_ranges(keys[:, :, order], (angles.cos(), angles.sin()))[1]
+    return keys.float().mean(0), widths[:, order.argsort()]
 
 
 def _through_int8(centres: Tensor | int, widths: Tensor, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:

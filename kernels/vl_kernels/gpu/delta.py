@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vl_kernels.delta import DeltaState, DeltaWeights, StateBatch
-from vl_kernels.gpu.delta_inputs import locate_sequence, prepare_inputs, window_inputs
+from vl_kernels.gpu.delta_inputs import locate_sequence, prepare_inputs, write_window
 from vl_kernels.gpu.tiles import ceil_div, power_of_two
 
 VALUE_COLUMNS = 32  # of a state, in one program's registers
@@ -134,11 +134,8 @@ def _replay(
     tl.store(cells + target * (HEADS * K * V), matrix, inside)
 
     windows += layer * slots * (3 * CHANNELS)
-    age, channel = tl.arange(0, 4)[:, None], tl.program_id(1) * WINDOW_COLUMNS + tl.arange(0, WINDOW_COLUMNS)[None, :]
-    wanted = (age < 3) & (channel < CHANNELS)
-    last = window_inputs(inputs, CHANNELS, windows, CHANNELS, source, start, end - 3 + age, channel, wanted)
-    tl.debug_barrier()  # the target is usually the source, which every thread must have read
-    tl.store(windows + (target * 3 + age) * CHANNELS + channel, last, wanted)
+    channel = tl.program_id(1) * WINDOW_COLUMNS + tl.arange(0, WINDOW_COLUMNS)[None, :]
+    write_window(inputs, CHANNELS, windows, CHANNELS, source, target, start, end, channel, channel < CHANNELS)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -26,9 +26,16 @@ class DeltaInputs(NamedTuple):
 
 
 def prepare_inputs(
-    mixed: Tensor, ba: Tensor, weights: DeltaWeights, state: DeltaState, batch: StateBatch, *, decodes: bool
+    mixed: Tensor,
+    ba: Tensor,
+    weights: DeltaWeights,
+    state: DeltaState,
+    batch: StateBatch,
+    *,
+    decodes: bool,
+    writes_targets: bool = True,
 ) -> DeltaInputs:
-    """For the decodes, or else for the chunks. It also writes the windows of their slots, and the journal's inputs."""
+    """For the decodes, or else for the chunks. It writes the journal's inputs, and the windows of saves and targets."""
     shapes, tokens = state.shapes, batch.num_decodes if decodes else len(mixed)
     inputs = DeltaInputs(
         q=mixed.new_empty((tokens, shapes.key_heads, shapes.key_dim)),
@@ -41,7 +48,7 @@ def prepare_inputs(
     _prepare[(batch.num_decodes, heads, 1) if decodes else (batch.num_chunks, heads, splits)](
         *inputs, mixed, ba, weights.taps, weights.decay_rate, weights.dt_bias, state.windows, state.inputs,
         batch.sources, batch.targets, batch.saves, batch.tentative, batch.query_starts, batch.num_decodes,
-        decodes, mixed.shape[1], shapes.key_heads, shapes.value_heads, shapes.key_dim, shapes.value_dim,
+        decodes, writes_targets, mixed.shape[1], shapes.key_heads, shapes.value_heads, shapes.key_dim, shapes.value_dim,
         DECODE_TILE if decodes else PREFILL_TILE, power_of_two(max(shapes.key_dim, shapes.value_dim)), LENGTH_EPS,
     )  # fmt: skip
     return inputs
@@ -71,18 +78,28 @@ def locate_sequence(index, targets, tentative, query_starts, decodes, DECODES: t
 
 
 @triton.jit
-def window_inputs(rows, STRIDE: tl.constexpr, windows, CHANNELS: tl.constexpr, source, start, token, channel, wanted):
+def _window_inputs(rows, STRIDE: tl.constexpr, windows, CHANNELS: tl.constexpr, source, start, token, channel, wanted):
     """The convolution's inputs at these tokens: from `rows`, or before `start` from the window of slot `source`."""
     own = tl.load(rows + token * STRIDE + channel, wanted & (token >= start), other=0.0)
     place = (source * 3 + 3 + token - start) * CHANNELS + channel
     return tl.where(token >= start, own, tl.load(windows + place, wanted & (token < start) & (source >= 0), other=0.0))
 
 
+@triton.jit
+def write_window(rows, STRIDE: tl.constexpr, windows, CHANNELS: tl.constexpr, source, target, start, end, channel, own):
+    """Gives slot `target` the last three inputs before `end`, in those of the channels [1, n] that are `own`."""
+    age = tl.arange(0, 4)[:, None]
+    wanted = (age < 3) & own
+    last = _window_inputs(rows, STRIDE, windows, CHANNELS, source, start, end - 3 + age, channel, wanted)
+    tl.debug_barrier()  # the target is usually the source, which every thread must have read
+    tl.store(windows + (target * 3 + age) * CHANNELS + channel, last, wanted)
+
+
 @triton.jit(do_not_specialize=["sources", "targets", "saves", "tentative", "query_starts", "decodes"])
 def _prepare(
     q, k, v, log_decays, betas, mixed, ba, taps, decay_rate, dt_bias, windows, journal,
     sources, targets, saves, tentative, query_starts, decodes,
-    DECODES: tl.constexpr, STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
+    DECODES: tl.constexpr, TARGETS: tl.constexpr, STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr,
     K: tl.constexpr, V: tl.constexpr, TILE: tl.constexpr, COLUMNS: tl.constexpr, EPS: tl.constexpr,
 ):  # fmt: skip
     """One program takes one head of q, k or v, for its share of one sequence's tiles. Bound by memory."""
@@ -105,7 +122,7 @@ def _prepare(
         save = tl.load(saves + token, token < end, other=-1)
         total = tl.zeros((TILE, COLUMNS), tl.float32)
         for tap in tl.static_range(4):
-            x = window_inputs(mixed, STRIDE, windows, CHANNELS, source, start, token - 3 + tap, channel, inside)
+            x = _window_inputs(mixed, STRIDE, windows, CHANNELS, source, start, token - 3 + tap, channel, inside)
             total += x.to(tl.float32) * tl.load(taps + tap * CHANNELS + channel, in_head, other=0.0)
             if tap > 0:
                 tl.store(windows + (save * 3 + tap - 1) * CHANNELS + channel, x, inside & (save >= 0))
@@ -126,12 +143,9 @@ def _prepare(
             tl.store(betas + token * HEADS + value_head, 1 / (1 + tl.exp(-b)), token < end)
         at += tl.num_programs(2) * TILE
 
-    if (tl.program_id(2) == 0) & ~is_tentative:
-        row = tl.arange(0, 4)[:, None]
-        wanted = (row < 3) & in_head
-        last = window_inputs(mixed, STRIDE, windows, CHANNELS, source, start, end - 3 + row, channel, wanted)
-        tl.debug_barrier()  # the target is usually the source, which every thread must have read
-        tl.store(windows + (tl.load(targets + sequence) * 3 + row) * CHANNELS + channel, last, wanted)
+    if TARGETS:
+        wanted = in_head & (tl.program_id(2) == 0) & ~is_tentative
+        write_window(mixed, STRIDE, windows, CHANNELS, source, tl.load(targets + sequence), start, end, channel, wanted)
 
 
 @triton.jit

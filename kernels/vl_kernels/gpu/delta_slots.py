@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vl_kernels.delta import DeltaState
-from vl_kernels.gpu.delta_inputs import DeltaInputs
-from vl_kernels.gpu.tiles import ceil_div, dot_width
+from vl_kernels.delta import DeltaState, StateBatch
+from vl_kernels.gpu.delta_inputs import DeltaInputs, locate_sequence, write_window
+from vl_kernels.gpu.tiles import ceil_div, dot_width, power_of_two
 
 TILE_TOKENS, VALUE_COLUMNS = 64, 64
 
@@ -15,38 +15,42 @@ def write_slots(
     out: Tensor,
     outputs: Tensor,  # that the chunks' rows of `out` get
     deltas: Tensor,  # [T, H, V]
+    mixed: Tensor,
     inputs: DeltaInputs,
-    initial: Tensor,  # float32 [chunks, H, K, V]
     state: DeltaState,
-    targets: Tensor,  # [chunks]
-    saves: Tensor,
-    starts: Tensor,  # [chunks + 1]
+    batch: StateBatch,
 ) -> None:
-    shapes = state.shapes
-    _write_slots[len(targets), shapes.value_heads, ceil_div(shapes.value_dim, VALUE_COLUMNS)](
-        out, outputs, inputs.k, deltas, inputs.log_decays, initial, state.matrices, targets, saves, starts,
-        shapes.key_heads, shapes.value_heads, shapes.key_dim, shapes.value_dim,
-        TILE_TOKENS, dot_width(shapes.key_dim), VALUE_COLUMNS, num_warps=8,
+    shapes, blocks = state.shapes, ceil_div(state.shapes.value_dim, VALUE_COLUMNS)
+    _write_slots[batch.num_chunks, shapes.value_heads, blocks](
+        out, outputs, deltas, mixed, inputs.k, inputs.log_decays, state.matrices, state.windows,
+        batch.sources, batch.targets, batch.saves, batch.query_starts, batch.num_decodes,
+        mixed.shape[1], shapes.key_heads, shapes.value_heads, shapes.key_dim, shapes.value_dim,
+        TILE_TOKENS, dot_width(shapes.key_dim), VALUE_COLUMNS,
+        power_of_two(ceil_div(shapes.channels, shapes.value_heads * blocks)), num_warps=8,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["targets", "saves"])
+@triton.jit(do_not_specialize=["sources", "targets", "saves", "query_starts", "decodes"])
 def _write_slots(
-    out, outputs, k, deltas, log_decays, initial, matrices, targets, saves, starts,
-    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
-    TILE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, outputs, deltas, mixed, k, log_decays, matrices, windows, sources, targets, saves, query_starts, decodes,
+    STRIDE: tl.constexpr, KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, K: tl.constexpr, V: tl.constexpr,
+    TILE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, WINDOW_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """One program takes COLUMNS columns of one head's state through a chunk, a tile or the way to a save at a time.
 
-    It copies those columns of the outputs as it goes. The latency of each tile bounds it.
+    It also copies those columns of the outputs, and its share of the window. The latency of each tile bounds it.
     """
-    sequence, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    at, end, target = tl.load(starts + sequence), tl.load(starts + sequence + 1), tl.load(targets + sequence)
-    if (at >= end) | (target < 0):
+    CHANNELS: tl.constexpr = 2 * KEY_HEADS * K + HEADS * V
+    sequence, at, end, _ = locate_sequence(tl.program_id(0), targets, targets, query_starts, decodes, False)
+    if at >= end:
         return
+    head, source, target = tl.program_id(1), tl.load(sources + sequence), tl.load(targets + sequence)
+    channel = (tl.program_id(2) * HEADS + head) * WINDOW_COLUMNS + tl.arange(0, WINDOW_COLUMNS)[None, :]
+    write_window(mixed, STRIDE, windows, CHANNELS, source, target, at, end, channel, channel < CHANNELS)
+
     row, column = tl.arange(0, ROWS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     cells, inside = (head * K + row[:, None]) * V + column[None, :], (row < K)[:, None] & (column < V)[None, :]
-    matrix = tl.load(initial + sequence * (HEADS * K * V) + cells, inside, other=0.0)
+    matrix = tl.load(matrices + source * (HEADS * K * V) + cells, inside & (source >= 0), other=0.0)
     while at < end:
         token = at + tl.arange(0, TILE)
         slots = tl.load(saves + token, token < end, other=-1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vl_kernels.delta import DeltaState, DeltaWeights, StateBatch
-from vl_kernels.delta_shapes import FLA_SEQUENCES, WINDOW, DeltaShapes
+from vl_kernels.delta_shapes import WINDOW, DeltaShapes
 from vl_kernels.selection.candidates import KernelTarget
 from vl_kernels.selection.comparison import KernelCase, NamedTensors, RandomInputs
 from vl_kernels.selection.layer_cases import LARGE_EPS
@@ -29,22 +29,22 @@ _DECODES = Run(1, 0, 0), Run(5, 1, 1, True), PADDING, Run(1, -1, 2), Run(2, 3, 4
 
 def decode(target: KernelTarget) -> Iterator[KernelCase]:
     batch = state_batch(_DECODES, [], saves={3: 6})
-    yield _case("drafts, a new sequence, a checkpoint and padding", target, RandomInputs(target.dtype), batch, 7)
+    yield step_case("drafts, a new sequence, a checkpoint and padding", target, RandomInputs(target.dtype), batch, 7)
 
 
 def prefill(target: KernelTarget) -> Iterator[KernelCase]:
     chunks = [Run(21, 0, 0), Run(2, 1, 2), Run(1, -1, 3), Run(0, -1, -1)]
     batch = state_batch([Run(1, 4, 4)], chunks, saves={1: 5, 18: 6}, tokens=28)
-    yield _case("new and resumed chunks, checkpoints and padding", target, RandomInputs(target.dtype), batch, 7)
+    yield step_case("new and resumed chunks, checkpoints and padding", target, RandomInputs(target.dtype), batch, 7)
 
 
 def prefill_timing(target: KernelTarget) -> Iterator[KernelCase]:
     random = RandomInputs(target.dtype, target.device)
     batch = state_batch([], [Run(2100, 0, 0)], saves={63: 1, 1999: 2}, device=target.device)
-    yield _case("an image with checkpoints", target, random, batch, 3)
-    chunks = [Run(1 + 17 * slot, slot if slot % 2 else -1, slot) for slot in range(FLA_SEQUENCES + 1)]
+    yield step_case("an image with checkpoints", target, random, batch, 3)
+    chunks = [Run(1 + 17 * slot, slot if slot % 2 else -1, slot) for slot in range(9)]
     batch = state_batch([PADDING] * 3, [*chunks, Run(0, -1, -1)], saves={500: 9}, tokens=640, device=target.device)
-    yield _case("many chunks, and padding", target, random, batch, 10)
+    yield step_case("many chunks, and padding", target, random, batch, 10)
 
 
 def replay(target: KernelTarget) -> Iterator[KernelCase]:
@@ -104,7 +104,7 @@ def random_state(shapes: DeltaShapes, layers: int, slots: int, rows: int, random
     return state
 
 
-def _case(name: str, target: KernelTarget, random: RandomInputs, batch: StateBatch, slots: int) -> KernelCase:
+def step_case(name: str, target: KernelTarget, random: RandomInputs, batch: StateBatch, slots: int) -> KernelCase:
     def call(kernel: Any, out: Tensor, *arguments: Any) -> NamedTensors:
         kernel(out, *arguments)
         state = arguments[3]

@@ -39,13 +39,13 @@ _TOY = Qwen3Shapes({"max_position_embeddings": 1024}, {})
 def run(size: Size) -> Results:
     on_gpu = size.device == "cuda"
     folder = qwen3.tiny_qwen3(tempfile.mkdtemp(), dtype="bfloat16", **(_HEADS if on_gpu else _TOY)._asdict())
-    yield from independently(parity=_parity(str(folder), size))
+    yield from independently(parity=check_parity(str(folder), size))
     if on_gpu:  # at toy size, the model above stands in for the 8B
         folder = qwen3.tiny_qwen3(tempfile.mkdtemp(), dtype="bfloat16", weights=False, **QWEN3_8B._asdict())
-    yield from _full_size(str(folder), size, image=(68, 120) if on_gpu else size.image)
+    yield from measure_full_size("8b", str(folder), size, image=(68, 120) if on_gpu else size.image)
 
 
-def _parity(folder: str, size: Size) -> Results:
+def check_parity(folder: str, size: Size) -> Results:
     """DeepStack is dropped silently by a graph that lacks its buffer, so graphs must have been replayed."""
     oracle = Oracle(folder)
     exact = parity.references(oracle)
@@ -66,14 +66,14 @@ def _parity(folder: str, size: Size) -> Results:
                 yield f"{dtype}_{name}_against_transformers", result | {"replays": replays}
 
 
-def _full_size(folder: str, size: Size, image: tuple[int, int]) -> Results:
+def measure_full_size(model: str, folder: str, size: Size, image: tuple[int, int]) -> Results:
     """`image` is in rows and columns of patches. The context is cut, as a prompt of full length is run."""
     context = size.model.max_positions
-    # An image may take half of it, which at full size is the 8B's own limit.
+    # An image may take half of it, which at full size is Qwen3's own limit.
     limits = {"max_model_len": context, "mm_processor_kwargs": {"max_pixels": context // 2 * 32**2}}
     with ProbedLLM(folder, size, load_format="dummy", max_num_seqs=size.max_seqs, **limits) as llm:
-        yield "8b/start", start_report(llm)
-        yield from ((f"8b/{name}", result) for name, result in memory.measure(llm))
-        yield "8b/time_per_token", {"seconds": time_per_token(llm, size.single)}
+        yield f"{model}/start", start_report(llm)
+        yield from ((f"{model}/{name}", result) for name, result in memory.measure(llm))
+        yield f"{model}/time_per_token", {"seconds": time_per_token(llm, size.single)}
         firsts = [next(llm.updates([llm.image(*image)], 1))[0] for _ in range(1 + REPEATS)]
-        yield "8b/image_first_token", {"seconds": statistics.median(firsts[1:])}
+        yield f"{model}/image_first_token", {"seconds": statistics.median(firsts[1:])}

@@ -23,10 +23,10 @@ def cached_hybrid(**options):
     return cached(tiny_hybrid, version=_VERSION, **options)
 
 
-def tiny_hybrid(folder, *, experts=False, mtp=False, template=_TEMPLATE, text=(), version=None, **options):
+def tiny_hybrid(folder, *, experts=False, mtp=False, template=_TEMPLATE, text=(), vision=(), version=None, **options):
     """Layers 0, 1 and 3 are recurrent. Keys and values differ in width, so that a transposed state fails.
 
-    `text` replaces keys of the decoder's config. With `mtp`, the file has that head too.
+    `text` and `vision` replace keys of the two configs. With `mtp`, the file has that head too.
     """
     rope = {"rope_type": "default", "rope_theta": 1e2, "mrope_section": [3, 3, 2], "partial_rotary_factor": 0.25}
     sizes = EXPERTS | {"shared_expert_intermediate_size": 128} if experts else {"intermediate_size": 256}
@@ -46,7 +46,8 @@ def tiny_hybrid(folder, *, experts=False, mtp=False, template=_TEMPLATE, text=()
         **sizes,
         **dict(text),
     }
-    vision = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 104, "num_position_embeddings": 36}
+    encoder = {"depth": 2, "hidden_size": 48, "num_heads": 2, "intermediate_size": 104, "num_position_embeddings": 36}
+    vision = encoder | dict(vision)
     return _save_hybrid(folder, tiny_tokenizer(), template, text, vision, mtp, min_pixels=64 * 64, **options)
 
 

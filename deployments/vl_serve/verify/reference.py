@@ -1,6 +1,7 @@
 """transformers' side of the comparison, used as its model card says."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from os.path import expanduser
@@ -29,6 +30,8 @@ class TransformersModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: str, adapter: Path | None = None) -> None:
         self._dtype, self._device, self._config = dtype, device, checkpoint.config
         family = reference_family(checkpoint.config)
+        # transformers would run a GPU's recurrent layers in this library, which rounds float32 to 10 bits.
+        sys.modules["fla"] = None  # type: ignore[assignment]
         try:
             self._processor = _load_processor(checkpoint, family.processor_options)
             dtypes = {"": dtype, "text_config": dtype, "vision_config": vision_dtype(dtype)}  # as the engine has them

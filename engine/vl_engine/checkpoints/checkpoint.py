@@ -17,7 +17,7 @@ from vl_engine.config.input_settings import InputSettings
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import RequestError, StartupError
 from vl_engine.layers.quantization.schemes import SCALE_SUFFIXES
-from vl_engine.models.config import ModelConfig, PixelConfig, as_served
+from vl_engine.models.config import MTP_PREFIX, ModelConfig, PixelConfig, as_served
 from vl_engine.models.pooling import MAX_IMAGE_PIXELS
 from vl_engine.models.registry import family_of, parse_config
 from vl_engine.sampling_params import NEUTRAL
@@ -75,6 +75,8 @@ class Checkpoint:
         if self.config.quantization:
             quantization = dataclasses.replace(self.config.quantization, modules=self._quantized_modules())
             self.config = dataclasses.replace(self.config, quantization=quantization)
+        if self.config.mtp and (names := self._tensor_names()):
+            self.config = dataclasses.replace(self.config, mtp=any(name.startswith(MTP_PREFIX) for name in names))
 
     @classmethod
     def from_settings(cls, settings: EngineSettings) -> Self:
@@ -155,10 +157,13 @@ class Checkpoint:
             self._remote.fetch(names)
         return [name for name in names if not (self.folder / name).is_file()]
 
-    def _quantized_modules(self) -> frozenset[str] | None:
-        """None unless an index, or a weight file that is here already, names the tensors."""
+    def _tensor_names(self) -> list[str]:
+        """Empty unless an index, or a weight file that is here already, names them."""
         index = self.read_json(f"{_WEIGHT_FILES[0]}.index.json").get("weight_map")
-        names = filter(None, map(self.family.tensor_name, index or tensor_names(self.folder / _WEIGHT_FILES[0])))
+        return list(index or tensor_names(self.folder / _WEIGHT_FILES[0]))
+
+    def _quantized_modules(self) -> frozenset[str] | None:
+        names = filter(None, map(self.family.tensor_name, self._tensor_names()))
         return frozenset(name.rpartition(".")[0] for name in names if name.endswith(SCALE_SUFFIXES)) or None
 
     @cached_property

@@ -35,7 +35,9 @@ def require_equal_bits(again: NamedTensors, first: NamedTensors) -> None:
             raise WrongResult(f"{name} differs between two runs on the same inputs")
 
 
-def compare_rounded(actual: NamedTensors, expected: NamedTensors, dtype: torch.dtype) -> float:
+def compare_rounded(
+    actual: NamedTensors, expected: NamedTensors, dtype: torch.dtype, max_error: float = MAX_ERROR
+) -> float:
     """The largest error, as a share of the expected value plus the root mean square of its row. Raises WrongResult."""
     worst = 0.0
     for name, truth in expected.items():
@@ -49,7 +51,7 @@ def compare_rounded(actual: NamedTensors, expected: NamedTensors, dtype: torch.d
         scale = truth.abs().add_(truth.square().mean(dim=-1, keepdim=True).sqrt_()).clamp_(min=tiny)
         rms_error = float(difference.norm() / truth.norm().clamp(min=tiny))
         error = float(difference.div_(scale).max())
-        for what, value, epsilons in ("largest", error, MAX_ERROR), ("average", rms_error, MAX_RMS_ERROR):
+        for what, value, epsilons in ("largest", error, max_error), ("average", rms_error, MAX_RMS_ERROR):
             if not value <= epsilons * EPSILON[dtype]:
                 limit = epsilons * EPSILON[dtype]
                 raise WrongResult(f"the {what} relative error of {name} is {value:.1e}, over the limit of {limit:.1e}")
@@ -65,6 +67,7 @@ class KernelCase:
     # (kernel, *inputs) -> what the kernel returned, and what it changed or had to leave alone
     call: Callable[..., NamedTensors]
     inputs: tuple[Any, ...]
+    max_error: float = MAX_ERROR
 
     def check_against(self, reference: Any, target: KernelTarget) -> KernelCheck:
         """The reference runs once, now, in float32 on the same rounded inputs."""
@@ -73,7 +76,7 @@ class KernelCase:
         def check(kernel: Any, repeats: int = 0) -> float:
             try:
                 first = self.call(kernel, *self.inputs_on(target.device))
-                error = compare_rounded(first, expected, target.dtype)
+                error = compare_rounded(first, expected, target.dtype, self.max_error)
                 for _ in range(repeats):
                     require_equal_bits(self.call(kernel, *self.inputs_on(target.device)), first)
                 return error

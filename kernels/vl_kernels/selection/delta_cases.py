@@ -10,8 +10,13 @@ from torch import Tensor
 from vl_kernels.delta import DeltaState, DeltaWeights, StateBatch
 from vl_kernels.delta_shapes import WINDOW, DeltaShapes
 from vl_kernels.selection.candidates import KernelTarget
-from vl_kernels.selection.comparison import KernelCase, NamedTensors, RandomInputs
+from vl_kernels.selection.comparison import MAX_ERROR, KernelCase, NamedTensors, RandomInputs
 from vl_kernels.selection.layer_cases import LARGE_EPS
+
+# flash-linear-attention also rounds its triangle, w, u, the state and the deltas, which is twice the usual roundings.
+# In Triton's interpreter its largest error was 3.4 epsilons over 8 heads, and a model has up to 64. The limit on the
+# average error is the usual one.
+_CHUNKED_MAX_ERROR = 2 * MAX_ERROR
 
 
 class Run(NamedTuple):
@@ -41,10 +46,10 @@ def prefill(target: KernelTarget) -> Iterator[KernelCase]:
 def prefill_timing(target: KernelTarget) -> Iterator[KernelCase]:
     random = RandomInputs(target.dtype, target.device)
     batch = state_batch([], [Run(2100, 0, 0)], saves={63: 1, 1999: 2}, device=target.device)
-    yield step_case("an image with checkpoints", target, random, batch, 3)
+    yield step_case("an image with checkpoints", target, random, batch, 3, _CHUNKED_MAX_ERROR)
     chunks = [Run(1 + 17 * slot, slot if slot % 2 else -1, slot) for slot in range(9)]
     batch = state_batch([PADDING] * 3, [*chunks, Run(0, -1, -1)], saves={500: 9}, tokens=640, device=target.device)
-    yield step_case("many chunks, and padding", target, random, batch, 10)
+    yield step_case("many chunks, and padding", target, random, batch, 10, _CHUNKED_MAX_ERROR)
 
 
 def replay(target: KernelTarget) -> Iterator[KernelCase]:
@@ -104,19 +109,22 @@ def random_state(shapes: DeltaShapes, layers: int, slots: int, rows: int, random
     return state
 
 
-def step_case(name: str, target: KernelTarget, random: RandomInputs, batch: StateBatch, slots: int) -> KernelCase:
+def step_case(
+    name: str, target: KernelTarget, random: RandomInputs, batch: StateBatch, slots: int, max_error: float = MAX_ERROR
+) -> KernelCase:
     def call(kernel: Any, out: Tensor, *arguments: Any) -> NamedTensors:
         kernel(out, *arguments)
         state = arguments[3]
         journal = {"decays": state.decays, "keys": state.keys, "deltas": state.deltas, "inputs": state.inputs}
         journal = {f"the journal's {name}": each.flatten(1).to(out.dtype) for name, each in journal.items()}
-        return {"the output": out, **_slots(state), **journal}
+        by_head = out.unflatten(1, (shapes.value_heads, -1)).transpose(0, 1).flatten(1)  # heads differ in size
+        return {"the output": by_head, **_slots(state), **journal}
 
     shapes, tokens = _shapes(target), len(batch.saves)
     out, ba = random.normal(tokens, shapes.value_width, scale=0.01), random.normal(tokens, 2 * shapes.value_heads)
     mixed = random.normal(tokens, shapes.channels + shapes.value_width)
     state = random_state(shapes, 1, slots, batch.num_decodes + 1, random).layer(0)
-    return KernelCase(name, call, (out, mixed, ba, random_weights(shapes, random), state, batch))
+    return KernelCase(name, call, (out, mixed, ba, random_weights(shapes, random), state, batch), max_error)
 
 
 def _slots(state: DeltaState) -> NamedTensors:

@@ -2,6 +2,7 @@
 
 import statistics
 from dataclasses import asdict
+from itertools import pairwise
 from typing import Any
 
 from benchmarks.gpu_check.probe import RankProbe
@@ -42,6 +43,16 @@ def _measure(llm: ProbedLLM, size: Size) -> Results:
         after = llm.in_rank(RankProbe.counters)
         counts = {"steps": after.steps - before.steps, "preemptions": after.preemptions - before.preemptions}
         yield name, result | counts | {"kv_tokens": llm.info.kv_tokens}
+
+
+def time_per_step(llm: ProbedLLM, batch: Batch, **options: Any) -> float:
+    """While all the requests decode, in an engine without drafts."""
+    updates = llm.updates([llm.text(batch.prompt) for _ in range(batch.requests)], batch.output, **options)
+    times: dict[int, list[float]] = {}
+    for seconds, index, _ in updates:
+        times.setdefault(index, []).append(seconds)
+    start, end = max(each[0] for each in times.values()), min(each[-1] for each in times.values())
+    return statistics.median(b - a for a, b in pairwise(times[0]) if start <= a and b <= end)
 
 
 def time_per_token(llm: ProbedLLM, batch: Batch, **options: Any) -> float:

@@ -23,9 +23,9 @@ from vl_kernels.selection.candidates import KernelTarget
 from vl_kernels.selection.comparison import RandomInputs
 from vl_kernels.selection.quantized_cases import random_matrix
 from vl_kernels.selection.table import OPERATIONS
-from vl_kernels.shapes import FUSED_TOKENS
 
 FORMATS = WeightFormat("int4", 128), WeightFormat("int8", 128), WeightFormat("fp8", fp8_activations=True)
+FP8_BLOCK = WeightFormat("fp8", 128, fp8_activations=True)  # apart, as fewer cards have `scaled_mm` for it
 
 
 def run(size: Size) -> Results:
@@ -33,15 +33,24 @@ def run(size: Size) -> Results:
     plain = kernel_shapes(VisionLanguageModel(config, TensorParallelRank()))
     shapes = dataclasses.replace(plain, weight_formats=FORMATS, int8_kv_cache=True)
     target = KernelTarget(torch.device(size.device), getattr(torch, size.model.dtype), shapes)
-    yield from independently(self_test=_self_test(target), parity=_parity(size), times=_times(target, size))
+    yield from independently(
+        self_test=_self_test("self_test", target),
+        block_self_test=_self_test("block_self_test", _with_format(target, FP8_BLOCK)),
+        parity=_parity(size),
+        times=_times(target, size),
+    )
 
 
-def _self_test(target: KernelTarget) -> Results:
+def _with_format(target: KernelTarget, weight_format: WeightFormat) -> KernelTarget:
+    return dataclasses.replace(target, shapes=dataclasses.replace(target.shapes, weight_formats=(weight_format,)))
+
+
+def _self_test(title: str, target: KernelTarget) -> Results:
     _, report = self_test(target.device, target.dtype, target.shapes)
     last_resorts = [
         name for name, chosen in report.chosen.items() if chosen == "reference" and target.platform == "cuda"
     ]
-    yield "self_test", {"ok": not report.failures and not last_resorts, "report": report.lines()}
+    yield title, {"ok": not report.failures and not last_resorts, "report": report.lines()}
 
 
 def _parity(size: Size) -> Results:
@@ -56,9 +65,9 @@ def _parity(size: Size) -> Results:
 
 
 def _times(target: KernelTarget, size: Size) -> Results:
-    """Each candidate beside the unquantised product. The two sizes about FUSED_TOKENS show whether that is set well."""
+    """Each backend on both sides of its crossover, beside the unquantised product."""
     random = RandomInputs(target.dtype, target.device)
-    token_counts = 1, 16, 64, FUSED_TOKENS, FUSED_TOKENS + 1, size.chunk
+    token_counts = 1, 16, 64, 128, 256, 512, size.chunk
     for layer, (outputs, inputs) in _matrices(target.shapes).items():
         rows = random.normal(max(token_counts), inputs)
 
@@ -69,15 +78,24 @@ def _times(target: KernelTarget, size: Size) -> Results:
             f"{layer}/unquantised",
             {"seconds_by_tokens": times(partial(F.linear, weight=random.normal(outputs, inputs)))},
         )
-        for weight_format in FORMATS:
+        for weight_format in (*FORMATS, FP8_BLOCK):
             matrix: QuantizedMatrix = random_matrix(weight_format, outputs, inputs, random)
             operation = OPERATIONS[f"{weight_format.kind}_linear"]
-            for candidate in operation.candidates_for(target) or [operation.reference]:
-                if not candidate.unavailable:
+            candidates = list(operation.candidates_for(_with_format(target, weight_format)))
+            for candidate in candidates:
+                crossovers = [
+                    each.options.get("fused_tokens") for each in candidates if each.backend == candidate.backend
+                ]
+                if not candidate.unavailable and _is_extreme(candidate.options.get("fused_tokens"), crossovers):
                     seconds = times(candidate.load()(matrix, None))
                     rate = weight_format.packed_bytes(outputs, inputs) / seconds[1]
-                    name = f"{layer}/{weight_format.kind}/{candidate.name}"
+                    name = f"{layer}/{weight_format}/{candidate.name}"
                     yield name, {"seconds_by_tokens": seconds, "bytes_per_s_at_one_token": rate}
+
+
+def _is_extreme(crossover: int | None, crossovers: list[int]) -> bool:
+    """The times of the candidates between the lowest crossover and the highest follow from those two's."""
+    return crossover is None or crossover in (min(crossovers), max(crossovers))
 
 
 def _matrices(shapes: ModelShapes) -> dict[str, tuple[int, int]]:

@@ -45,13 +45,13 @@ def run(size: Size) -> Results:
     yield from measure_full_size("8b", str(folder), size, image=(68, 120) if on_gpu else size.image)
 
 
-def check_parity(folder: str, size: Size) -> Results:
+def check_parity(folder: str, size: Size, dtypes: tuple[str, ...] = ("float32", "bfloat16")) -> Results:
     """DeepStack is dropped silently by a graph that lacks its buffer, so graphs must have been replayed."""
     oracle = Oracle(folder)
     exact = parity.references(oracle)
     oracle.model = type(oracle.model).from_pretrained(folder, dtype=torch.bfloat16)
     theirs = answers.rms_error(parity.references(oracle, parity.TOP), exact)
-    for dtype in ("float32", "bfloat16") if size.device == "cuda" else ("float32",):
+    for dtype in dtypes if size.device == "cuda" else ("float32",):
         with ProbedLLM(folder, size, dtype=dtype, max_num_seqs=8, kv_cache_memory_bytes=2**30) as llm:
             yield f"{dtype}_start", start_report(llm)
             for name, graphs in ("eager", False), ("graphs", True):

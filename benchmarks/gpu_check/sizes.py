@@ -41,6 +41,7 @@ class Size:
     sampling_rows: tuple[int, ...]
     quantized_recipes: tuple[str, ...]  # the tiny checkpoints that are compared with transformers
     quantized_engines: tuple[str, ...]  # keys of that stage's settings
+    step_batches: tuple[int, ...]  # at which quantised models and experts are timed, from the least to the most
     h100_targets: dict[str, float]  # seconds, by workload
 
     @property
@@ -105,7 +106,8 @@ SIZES = {
         graph_steps=16,
         sampling_rows=(1, 256),
         quantized_recipes=("awq", "gptq-4-act-order", "w8a8", "fp8-dynamic", "fp8-block"),
-        quantized_engines=("awq", "fp8", "awq_int8_cache"),
+        quantized_engines=("awq", "fp8", "fp8_block", "bfloat16", "awq_int8_cache"),
+        step_batches=(8, 32, 128),
         h100_targets={
             "time_per_token": 0.0055,
             "image_first_token": 0.085,
@@ -131,6 +133,7 @@ SIZES = {
         sampling_rows=(1, 8),
         quantized_recipes=("awq",),
         quantized_engines=("awq_int8_cache",),
+        step_batches=(4,),
         h100_targets={},
     ),
 }

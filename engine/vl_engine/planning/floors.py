@@ -26,7 +26,8 @@ def step_growth(config: ModelConfig, gpu: Gpu, ranks: int) -> tuple[float, float
 
 def prefill_flops(config: ModelConfig, tokens: int) -> float:
     products = 2 * tokens * sum(each.parameters for each in unloaded_model(config, TensorParallelRank()).decoder.layers)
-    return products + 2 * config.layers * config.heads * config.head_dim * tokens**2  # causal attention
+    attending = config.layers - len(config.recurrent_layers)
+    return products + 2 * attending * config.heads * config.head_dim * tokens**2  # causal attention
 
 
 def encoder_flops(config: ModelConfig, grid: Grid) -> float:

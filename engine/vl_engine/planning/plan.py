@@ -90,7 +90,7 @@ class Plan:
             "weights_bytes": memory.weights,
             "working_bytes": memory.working,
             "overhead_bytes": memory.overhead,
-            "kv_cache_bytes": max(memory.kv, 0),
+            "kv_cache_bytes": memory.cache,
             "kv_cache_tokens": option.kv_tokens,
             "state_slots": memory.state_slots,
             "max_num_seqs": option.max_seqs,

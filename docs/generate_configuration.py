@@ -50,6 +50,7 @@ CLOSING = """\
 |---|---|
 | `VL_SERVE_API_KEY` | Keys, separated by commas, as `--api-key` sets them: see [security](security.md). |
 | `VL_SERVE_ADMIN_KEY` | Keys to [load adapters](operations.md#loading-at-run-time), separated by commas. |
+| `VL_SERVE_METRICS_KEY` | Keys that open `/metrics` and nothing else, separated by commas. |
 | `VLLM_API_KEY` | In place of `VL_SERVE_API_KEY`, if that is not set. |
 | `HF_TOKEN`, `HF_HOME`, `HF_HUB_OFFLINE` | The model hub's token, cache folder and offline switch. |
 | `AWS_*` | For an `s3://` model: the credentials, region and endpoint, as boto3 reads them. |

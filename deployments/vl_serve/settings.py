@@ -143,6 +143,7 @@ def _advice(name: str, known: Iterable[str]) -> str:
 _MISPLACED = {
     "api_key": "Serve logs its config, so keys go in the environment variable VL_SERVE_API_KEY.",
     "admin_key": "Serve logs its config, so the key goes in the environment variable VL_SERVE_ADMIN_KEY.",
+    "metrics_key": "Serve logs its config, so the key goes in the environment variable VL_SERVE_METRICS_KEY.",
     "host": "In a Serve config it belongs under http_options.",
     "port": "In a Serve config it belongs under http_options.",
     "data_parallel_size": "In a Serve config, set num_replicas on the engine deployment.",

@@ -117,13 +117,13 @@ _adapter = functools.cache(TypeAdapter)
 
 
 @contextlib.contextmanager
-def serving(engine, model="demo", keys=(), backend=None, admin_keys=(), **settings):
+def serving(engine, model="demo", keys=(), backend=None, admin_keys=(), metrics_keys=(), **settings):
     """Yields an `Api` that brings the first key. With `allowed_lora_sources`, a catalog runs beside the server."""
     settings = Settings.from_mapping({"model": str(model), **settings})
     backend, allowed = backend or LocalBackend(engine), settings.fleet.allowed_lora_sources
     adapters = ServedAdapters(backend.telemetry.counts.adapters) if allowed else None
     service = Service(settings, engine.checkpoint, engine.tokenizer, backend, adapters)
-    server = http_server(http_app(service, ApiKeys(keys, admin_keys)))
+    server = http_server(http_app(service, ApiKeys(keys, admin_keys, metrics_keys)))
     listener = listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
 

@@ -89,7 +89,8 @@ class _RootPathMiddleware:
 
 class _KeyMiddleware:
     """Asks for an API key on every path but the public routes', unknown paths included. An admin route that is
-    on needs the admin key instead. A server without keys answers whom `KeylessPolicy` allows, and any health probe.
+    on needs the admin key instead, and /metrics also takes the metrics key. A server without keys answers whom
+    `KeylessPolicy` allows, and any health probe.
 
     It passes on the `Caller` as `request.user`, and the path as it was judged: without trailing slashes.
     """
@@ -108,6 +109,8 @@ class _KeyMiddleware:
             entry.polled = path in (_HEALTH, _METRICS)
             if route and route.admin and self._admin_routes_on:
                 self._keys.check_admin(authorization)
+            elif path == _METRICS and self._keys.accepts_metrics_key(authorization):
+                pass
             elif not self._keys and path != _HEALTH:
                 if self._keys.unread and not self._keyless.open:
                     raise ApiError(403, UNREAD_KEYS, code="api_key_unread")

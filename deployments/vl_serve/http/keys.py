@@ -22,6 +22,7 @@ from vl_serve.fleet.tenants import Tenant
 KEY_VARIABLES = ("VL_SERVE_API_KEY", "VLLM_API_KEY")
 NAMED_KEYS_VARIABLE = "VL_SERVE_API_KEYS"
 ADMIN_KEY_VARIABLE = "VL_SERVE_ADMIN_KEY"
+METRICS_KEY_VARIABLE = "VL_SERVE_METRICS_KEY"
 UNREAD_KEYS = (
     "The environment of `serve run` could not be read, as after --non-blocking, so an API key in it is not used. "
     f"Run it without --non-blocking and as Ray's user, or set {KEY_VARIABLES[0]} for `ray start`. "
@@ -43,11 +44,16 @@ class ApiKeys:
 
     A key with no tenant is one of its own, named by its position: key-1, key-2. The first such key is the operator's,
     and may read the metrics. The `admin` keys open the routes that change the fleet, and only those.
+    The `metrics` keys open /metrics alone.
     `unread` says that there are no keys, but that the operator may have given some which could not be read.
     """
 
     def __init__(
-        self, keys: Iterable[str | tuple[str, Tenant]] = (), admin: Iterable[str] = (), unread: bool = False
+        self,
+        keys: Iterable[str | tuple[str, Tenant]] = (),
+        admin: Iterable[str] = (),
+        metrics: Iterable[str] = (),
+        unread: bool = False,
     ) -> None:
         self.unread = unread
         self._tenants: dict[bytes, Tenant] = {}  # by the key's digest
@@ -58,24 +64,27 @@ class ApiKeys:
             if any(other.name == tenant.name and other != tenant for other in self._tenants.values()):
                 raise StartupError(f"The API keys named {tenant.name!r} share their limits, so give them equal ones.")
             self._tenants.setdefault(_digest(key), tenant)
-        self._admin = set(map(_digest, admin))
-        self._check_admin_differs()
+        self._admin, self._metrics = set(map(_digest, admin)), set(map(_digest, metrics))
+        self._check_kinds_differ()
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> "ApiKeys":
-        named, admin = environment.get(NAMED_KEYS_VARIABLE), _split(environment.get(ADMIN_KEY_VARIABLE, ""))
-        return cls([*(() if named is None else _named_keys(named)), *keys_in_environment(environment)], admin)
+        named = environment.get(NAMED_KEYS_VARIABLE)
+        admin, metrics = (_split(environment.get(name, "")) for name in (ADMIN_KEY_VARIABLE, METRICS_KEY_VARIABLE))
+        return cls([*(() if named is None else _named_keys(named)), *keys_in_environment(environment)], admin, metrics)
 
     def or_else(self, other: "ApiKeys") -> "ApiKeys":
-        """These keys, with the other's API keys if there are none here, and likewise its admin keys."""
+        """These keys, with the other's API keys if there are none here, and likewise its admin and metrics keys."""
         keys = ApiKeys()
         keys._tenants, keys._admin = self._tenants or other._tenants, self._admin or other._admin
+        keys._metrics = self._metrics or other._metrics
         keys.unread = not keys and (self.unread or other.unread)
-        keys._check_admin_differs()
+        keys._check_kinds_differ()
         return keys
 
     def replace_with(self, other: "ApiKeys") -> None:
-        self._tenants, self._admin, self.unread = other._tenants, other._admin, other.unread
+        self._tenants, self._admin, self._metrics = other._tenants, other._admin, other._metrics
+        self.unread = other.unread
 
     def check_enough_for(self, fleet: FleetSettings) -> None:
         """Raises StartupError if the settings need a key that is not here."""
@@ -104,15 +113,24 @@ class ApiKeys:
     def check_admin(self, authorization: str) -> None:
         """Raises a 403 for an API key, and a 401 for any other that is not an admin's."""
         offered = _offered(authorization)
-        if any(hmac.compare_digest(offered, digest) for digest in self._admin):
+        if _is_among(offered, self._admin):
             return
-        if any(hmac.compare_digest(offered, digest) for digest in self._tenants):
+        if _is_among(offered, self._tenants):
             raise ApiError(403, f"This route needs the admin key ({ADMIN_KEY_VARIABLE}).", code="admin_key_required")
         raise _unauthorized(f"the admin key ({ADMIN_KEY_VARIABLE})")
 
-    def _check_admin_differs(self) -> None:
+    def accepts_metrics_key(self, authorization: str) -> bool:
+        """Whether the header holds a metrics key. Raises a 401 if it does not, and no other key opens /metrics."""
+        accepted = _is_among(_offered(authorization), self._metrics)
+        if not accepted and self._metrics and not self._tenants:
+            raise _unauthorized(f"the metrics key ({METRICS_KEY_VARIABLE})")
+        return accepted
+
+    def _check_kinds_differ(self) -> None:
         if self._admin & self._tenants.keys():
             raise StartupError(f"{ADMIN_KEY_VARIABLE} must differ from every API key.")
+        if self._metrics & (self._admin | self._tenants.keys()):
+            raise StartupError(f"{METRICS_KEY_VARIABLE} must differ from every API key and admin key.")
 
 
 def _split(keys: str) -> list[str]:
@@ -122,6 +140,10 @@ def _split(keys: str) -> list[str]:
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(os.fsencode(key)).digest()
+
+
+def _is_among(offered: bytes, digests: Iterable[bytes]) -> bool:
+    return any(hmac.compare_digest(offered, digest) for digest in digests)
 
 
 def authorization_of(headers: Mapping[str, str]) -> str:
@@ -139,8 +161,8 @@ def _offered(authorization: str) -> bytes:
 def check_metrics_access(caller: Caller) -> None:
     if caller.tenant.name and not caller.tenant.metrics:
         message = (
-            f"The metrics show every key's usage, so they need the first key of {KEY_VARIABLES[0]}, or one with "
-            f"`metrics: true` in {NAMED_KEYS_VARIABLE}."
+            f"The metrics show every key's usage, so they need the key in {METRICS_KEY_VARIABLE}, the first key of "
+            f"{KEY_VARIABLES[0]}, or one with `metrics: true` in {NAMED_KEYS_VARIABLE}."
         )
         raise ApiError(403, message, code="metrics_key_required")
 

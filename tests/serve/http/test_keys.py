@@ -7,7 +7,14 @@ from tests.serve.servers import HELLO, Api, serving
 from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
 from vl_serve.fleet.tenants import Tenant
-from vl_serve.http.keys import KEY_VARIABLES, NAMED_KEYS_VARIABLE, ApiKeys, keys_in_environment
+from vl_serve.http.keys import (
+    ADMIN_KEY_VARIABLE,
+    KEY_VARIABLES,
+    METRICS_KEY_VARIABLE,
+    NAMED_KEYS_VARIABLE,
+    ApiKeys,
+    keys_in_environment,
+)
 from vl_serve.http.routes import ROUTES
 
 KEYS = ("first-secret", "second-secret")
@@ -129,6 +136,33 @@ def test_only_the_operators_keys_read_the_usage_of_the_others(demo_engine):
             api.get("/metrics", headers={"authorization": f"Bearer {key}"}) for key in (*KEYS, "customer", "scraper")
         ]
     assert [answer.status_code for answer in asked] == [200, 403, 403, 200]
+
+
+def test_the_metrics_key_opens_the_metrics_and_nothing_else(demo_engine):
+    with serving(demo_engine, keys=KEYS, metrics_keys=["scraper"]) as api:
+        headers = {"authorization": "Bearer scraper"}
+        answers = {path: api.request(route.method, path, headers=headers) for path, route in ROUTES.items()}
+        assert api.get("/metrics").status_code == 200
+    assert {path for path, answer in answers.items() if answer.status_code != 401} == {"/health", "/", "/metrics"}
+    assert "vl_running_sequences" in answers["/metrics"].text
+
+
+def test_a_metrics_key_alone_guards_the_metrics_and_opens_the_server_to_no_other_machine(demo_engine):
+    remote = {"x-forwarded-for": "203.0.113.7", "authorization": "Bearer scraper"}
+    with serving(demo_engine, metrics_keys=["scraper"]) as api:
+        assert METRICS_KEY_VARIABLE in api.get("/metrics").json()["error"]["message"]
+        assert api.get("/v1/models").status_code == 200
+        assert [api.get(path, headers=remote).status_code for path in ("/metrics", "/v1/models")] == [200, 403]
+
+
+def test_the_metrics_keys_follow_the_environment_and_are_no_other_kind_of_key():
+    node = ApiKeys.from_environment({METRICS_KEY_VARIABLE: "old, new\n"})
+    keys = ApiKeys()
+    keys.replace_with(ApiKeys(["user"]).or_else(node))
+    assert [keys.accepts_metrics_key(f"Bearer {key}") for key in ("old", "new", "user", "")] == [1, 1, 0, 0]
+    for variable in (KEY_VARIABLES[0], ADMIN_KEY_VARIABLE):
+        with pytest.raises(StartupError, match=f"{METRICS_KEY_VARIABLE} must differ"):
+            ApiKeys.from_environment({variable: "new"}).or_else(node)
 
 
 def test_other_origins_may_call_only_if_listed(api, demo_engine):

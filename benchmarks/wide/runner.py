@@ -114,6 +114,9 @@ class Runner:
                 bodies = self._requests(asked, f"{interface} {number}", launches[name])
                 url, through = services[name].url, "llm" if launches[name].only_llm else interface
                 try:
+                    if number and workload.grown:
+                        earlier = self._requests(workload.before_growing(), f"{interface} {number}", launches[name])
+                        interfaces.ask(url, through, earlier, workload.concurrency)
                     if number:
                         _wait_until_idle()
                         timed = interfaces.ask(url, through, bodies, workload.concurrency)
@@ -146,6 +149,7 @@ class Runner:
 
     def _record_memory(self, setup: Setup, process: str, services: Mapping[str, RunningService]) -> None:
         title = f"memory: {setup.model.split('/')[-1]}{' with adapters' if setup.adapters else ''}"
+        title += " without drafts" if setup.random_prompts else ""
         for name, service in services.items():
             if service.process.poll() is None:
                 self._record(Sample(title, process, name, 1, "MiB", interfaces.memory_mib(service)))
@@ -167,7 +171,7 @@ def check_work(workload: Workload, answers: Sequence[Answer]) -> None:
             raise NoAnswerError(f"The answer for {answer.page} hit the length limit. Drafts would predict its loop.")
         if workload.ignore_eos and answer.output_tokens != workload.output_tokens:
             raise NoAnswerError(f"An answer had {answer.output_tokens} tokens, not {workload.output_tokens}.")
-        if not workload.cached and answer.cached_tokens > _TEMPLATE_TOKENS:
+        if not (workload.cached or workload.grown) and answer.cached_tokens > _TEMPLATE_TOKENS:
             raise NoAnswerError(f"{answer.cached_tokens} tokens of a new prompt came from a cache.")
 
 

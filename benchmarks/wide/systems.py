@@ -44,9 +44,9 @@ class VlServe:
     serve_flags: Sequence[str] = ()
 
     def launch(self, setup: Setup, checkpoints: Checkpoints) -> Launch:
-        settings = {}
-        if setup.random_weights:
-            settings = _LIMITS | _QWEN_MEDIA | {"enable_speculation": False}  # they loop, and drafts would predict that
+        settings = _LIMITS | _QWEN_MEDIA if setup.random_weights else {}
+        if setup.random_weights or setup.random_prompts:
+            settings["enable_speculation"] = False  # the answers loop, and drafts would predict that
         model, adapters = checkpoints.model(setup), checkpoints.adapters(setup)
         settings = settings | _adapter_settings(adapters) | dict(self.overrides)
         program, flags = [sys.executable, "-m", "vl_serve"], _flags(settings, adapters)

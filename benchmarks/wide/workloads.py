@@ -22,6 +22,7 @@ class Setup:
     random_weights: bool = False
     vllm_settings: Mapping[str, Any] = field(default_factory=dict)
     adapters: int = 0
+    random_prompts: bool = False  # a trained model's answers to them loop, as all those of random weights do
     control: "tuple[str, Setup] | None" = (
         None  # a name, and a setup that vl-serve also runs, to show what this one costs
     )
@@ -35,6 +36,7 @@ QWEN_ADAPTERS = replace(QWEN, adapters=4, control=(NO_ADAPTERS, QWEN))
 # vLLM's 4-bit kernels for a CPU take no float32.
 QWEN_4_BIT = replace(QWEN, model="qwen2_5_vl-awq", vllm_settings={"dtype": "bfloat16"}, control=(UNQUANTISED, QWEN))
 SMOLVLM = Setup("HuggingFaceTB/SmolVLM-256M-Instruct")
+SMOLVLM_ON_WORDS = replace(SMOLVLM, random_prompts=True)
 DOCLING = Setup("ibm-granite/granite-docling-258M")
 
 
@@ -62,6 +64,7 @@ class Workload:
     media: Media | None = None
     cached_words: int = 0  # before the prompt
     cached: bool = False  # the warm-up sends the media and `cached_words`, and every request repeats them
+    grown: bool = False  # just before each round, the server answers about its video less the last second
     schema: Literal["same", "new"] | None = None  # whether the server has compiled it before
     fields: Mapping[str, Any] = field(default_factory=dict)  # of a chat request
     targets: Mapping[str, float] = field(default_factory=dict)
@@ -69,6 +72,10 @@ class Workload:
     @property
     def reads_pages(self) -> bool:
         return self.media is not None and self.media.kind == "page"
+
+    def before_growing(self) -> Self:
+        assert self.media
+        return replace(self, media=replace(self.media, seconds=self.media.seconds - 1))
 
     def toy(self) -> Self:
         """The same paths through a server, with next to no work."""
@@ -90,6 +97,7 @@ class Workload:
 
 _THUMBNAIL, _IMAGE = Media("image", (224, 168)), Media("image", (896, 672))
 _ONE_TILE, _FIVE_TILES = Media("photo", (256, 256), longest_edge=512), Media("photo", (480, 560), longest_edge=1024)
+_16_PAIRS = Media("video", (392, 224), seconds=16)
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9, "top_k": 50, "repetition_penalty": 1.05, "frequency_penalty": 0.1}
 _DESCRIBE = "Describe this photo in detail."
 _PAGES = {
@@ -110,6 +118,7 @@ WORKLOADS: tuple[Workload, ...] = (
     Workload("1080p", QWEN, figure="s a request", media=Media("image", (1920, 1080))),
     Workload("short-video", QWEN, figure="s a request", media=Media("video", (168, 112), seconds=4)),
     Workload("video", QWEN, figure="s a request", media=Media("video", (392, 224), seconds=10)),
+    Workload("grown-clip", QWEN, figure="s a request", media=_16_PAIRS, grown=True, targets={VLLM: 8.0}),
     Workload("short-prompt", QWEN, ("chat", "responses"), "s a request", requests=4, concurrency=1),
     Workload("long-prompt", QWEN, figure="s a request", prompt=2048),
     Workload("long-context", QWEN, requests=2, output_tokens=32, cached_words=4096, cached=True),
@@ -125,6 +134,16 @@ WORKLOADS: tuple[Workload, ...] = (
     Workload("smolvlm-start-up", SMOLVLM, figure="s to start", media=_ONE_TILE),
     Workload("small-photos", SMOLVLM, requests=2, prompt=_DESCRIBE, output_tokens=32, media=_ONE_TILE),
     Workload("photo", SMOLVLM, prompt=_DESCRIBE, output_tokens=48, media=_FIVE_TILES),
+    Workload(
+        "shared-prefix",
+        SMOLVLM_ON_WORDS,
+        requests=16,
+        prompt=8,
+        output_tokens=128,
+        cached_words=4000,
+        cached=True,
+        targets={VLLM: 2.5},
+    ),
     Workload("pages", DOCLING, concurrency=1, targets={VLLM: 1.8}, **_PAGES),
     Workload("pages-4", DOCLING, concurrency=4, targets={VLLM: 1.8}, **_PAGES),
 )

@@ -100,7 +100,8 @@ def four_bits(method, matrices, group_size=32, desc_act=False):
     orders = {}
     for name, matrix in matrices.items():
         inputs = matrix.shape[1]
-        order = torch.randperm(inputs, generator=generator) if desc_act else torch.arange(inputs)
+        is_calibrated = ".experts.0." not in name  # an expert that got no token has no order to go by
+        order = torch.randperm(inputs, generator=generator) if desc_act and is_calibrated else torch.arange(inputs)
         order = orders.setdefault(name.replace("up_proj", "gate_proj"), order)  # they have one input
         group_of, groups = order.argsort() // group_size, matrix[:, order].unflatten(1, (-1, group_size))
         scales = ((groups.amax(2) - groups.amin(2)) / 15).half()
@@ -114,6 +115,21 @@ def four_bits(method, matrices, group_size=32, desc_act=False):
             parts = {"qweight": _words(codes.t(), _AWQ_ORDER), "qzeros": _words(zeros.t(), _AWQ_ORDER)}
         tensors |= {f"{name}.{part}": each for part, each in (parts | {"scales": scales.t()}).items()}
     return {"quant_method": method, "bits": 4, "group_size": group_size, "desc_act": desc_act}, tensors, dense
+
+
+def packed_four_bits(matrices, group_size=32):
+    """The same for compressed-tensors' W4A16, which is symmetric."""
+    tensors, dense = {}, {}
+    for name, matrix in matrices.items():
+        groups = matrix.unflatten(1, (-1, group_size))
+        scales = (groups.abs().amax(2, keepdim=True) / 7.5).bfloat16()
+        codes = (groups / scales).round().clamp(-8, 7)
+        dense[name] = (codes * scales).flatten(1)
+        parts = {"packed": _words(codes.flatten(1) + 8), "scale": scales[..., 0], "shape": torch.tensor(matrix.shape)}
+        tensors |= {f"{name}.weight_{part}": each for part, each in parts.items()}
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": group_size, "symmetric": True}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return config | {"config_groups": {"group_0": {"weights": weights}}}, tensors, dense
 
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)

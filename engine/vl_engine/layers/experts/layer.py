@@ -62,7 +62,7 @@ class RoutedExperts(Module):
         reader = ExpertReader(self._stored, context.read, context.dtype)
         with context.weights.keeping_files_open():
             self._experts = context.kernels.prepare_experts(reader, len(self.held))
-        self._input_orders = torch.stack(reader.input_orders) if reader.input_orders else None
+        self._input_orders = reader.input_orders()
 
     def __call__(self, x: Tensor, routing: Routing) -> Tensor:
         if self._input_orders is None:

@@ -17,12 +17,20 @@ class ExpertReader:
     """Yields the experts one at a time, and keeps what it learns about the order of their inputs.
 
     A quantised matrix may want its inputs in an order of its own. For the down matrix, the outputs of the other two are
-    put in that order here. For those two, `input_orders` gets each expert's, and the layer gathers the tokens' values.
+    put in that order here. For those two, the layer gathers the tokens' values by `input_orders`.
     """
 
     def __init__(self, stored: StoredExperts, read: ReadTensor, dtype: torch.dtype) -> None:
         self._stored, self._read, self._dtype = stored, read, dtype
-        self.input_orders: list[Tensor] = []
+        self._orders: list[Tensor | None] = []
+
+    def input_orders(self) -> Tensor | None:
+        """[experts, columns], once all are read. An expert that calibration never reached has its inputs in order."""
+        some = next((each for each in self._orders if each is not None), None)
+        if some is None:
+            return None
+        in_order = torch.arange(len(some), device=some.device)
+        return torch.stack([in_order if each is None else each for each in self._orders])
 
     def __iter__(self) -> Iterator[Expert]:
         stored, first = self._stored, None
@@ -37,8 +45,6 @@ class ExpertReader:
             if layout != (first := first or layout):
                 raise _unlike(f"{stored.shard.name}.{index}", f"expert {stored.shard.held.start}")
             yield expert
-        if self.input_orders and len(self.input_orders) < len(stored.shard.held):
-            raise _unlike(f"Some of {stored.shard.name}", "the others")
 
     def _matrix(self, projection: Projection, read: ReadTensor) -> Tensor | MatrixShard:
         method = self._stored.method
@@ -51,8 +57,8 @@ class ExpertReader:
         packed = [each for each in parts if isinstance(each, MatrixShard)]
         if dense or not packed[0].stacks_with(packed[-1]):
             raise _unlike(halves[0].name, halves[-1].name)
-        if packed[0].order is not None:
-            self.input_orders.append(torch.as_tensor(packed[0].order, device=packed[0].matrix.codes.device))
+        order, device = packed[0].order, packed[0].matrix.codes.device
+        self._orders.append(None if order is None else torch.as_tensor(order, device=device))
         return QuantizedMatrix.stacked([each.matrix for each in packed])
 
 

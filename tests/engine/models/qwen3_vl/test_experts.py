@@ -1,10 +1,13 @@
 """A tiny Qwen3-VL with experts gives transformers' answers, however they are stored, split and batched."""
 
+import math
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -31,6 +34,7 @@ FORMATS = {
     "gptq": (partial(four_bits, "gptq"), dict),
     "gptq in act order": (partial(four_bits, "gptq", desc_act=True), dict),
     "awq": (partial(four_bits, "awq"), dict),
+    "compressed-tensors": (qwen3_moe.packed_four_bits, dict),
 }
 
 
@@ -126,7 +130,7 @@ def test_drafts_change_no_answer(published, expected):
 @pytest.mark.parametrize("name", FORMATS)
 def test_quantised_experts_answer_as_their_dequantised_weights_do(quantized, oracle, name):
     stored, dense, expected = quantized(name)
-    answer = Harness(stored).answer(IMAGE, greedy(3))
+    answer = Harness(stored, **SMALL_STEPS).answer(IMAGE, greedy(3))
     assert_matches(answer, expected)
     assert logprob_gap(answer, oracle.answer(IMAGE, 3, ignore_eos=True)) > 1e-3
     checkpoint = Checkpoint(str(stored))
@@ -138,6 +142,20 @@ def test_quantised_experts_answer_as_their_dequantised_weights_do(quantized, ora
 def test_experts_are_rounded_to_fp8_as_they_load(published, oracle):
     answer = Harness(published, quantization="fp8").answer(IMAGE, greedy(1))
     assert 1e-3 < logprob_gap(answer, oracle.answer(IMAGE, 1, ignore_eos=True)) < 0.5
+
+
+@pytest.mark.parametrize("name", ["fp8 as published", "gptq in act order", "awq"])
+def test_dummy_experts_need_only_the_config_and_most_get_tokens(quantized, tmp_path, name):
+    folder = shutil.copytree(quantized(name)[0], tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    harness = Harness(folder, load_format="dummy")
+    layer, chosen = harness.model.decoder.layers[0].mlp, set()
+    experts = layer.experts
+    layer.experts = mock.Mock(held=experts.held, wraps=experts)
+    answer = harness.answer(TEXT, greedy(2))
+    assert all(math.isfinite(value) for step in answer.logprobs for _, value in step.top)
+    for call in layer.experts.call_args_list:
+        chosen.update(call.args[1].experts.flatten().tolist())
+    assert len(chosen) > 2 * qwen3_moe.CHOSEN
 
 
 def test_a_layer_whose_experts_differ_in_format_is_refused(folder, tmp_path):

@@ -1,12 +1,13 @@
 """The program of a child process: it imports one module, and calls its functions for the parent."""
 
+import fcntl
 import importlib
 import os
 import pickle
 import resource
+import signal
 import socket
 import sys
-import threading
 import time
 import traceback
 from types import ModuleType
@@ -17,7 +18,7 @@ from vl_engine.errors import RequestError
 
 def main(module_name: str, descriptor: int) -> NoReturn:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    _end_with_parent()
     parent = cast(BinaryIO, socket.socket(fileno=descriptor).makefile("rwb"))
     try:
         module = importlib.import_module(module_name)
@@ -49,10 +50,11 @@ def _send(parent: BinaryIO, answer: tuple[object, str, float]) -> None:
     parent.flush()
 
 
-def _exit_with_parent() -> NoReturn:
-    """Even in the middle of a call that never ends. Standard input closes however the parent ends."""
-    os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+def _end_with_parent() -> None:
+    """Standard input closes however the parent ends. The kernel then kills this process, whoever holds its GIL."""
+    fcntl.fcntl(sys.stdin, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(sys.stdin, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(sys.stdin, fcntl.F_SETFL, os.O_ASYNC)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ _POLL_S = 0.01
 _BUSY_WAIT_S = 0.02  # for a child to become free, before one more is started
 _CROWDED_WAIT_S = 0.25  # the same once each core has a child, when one more would only get past slow calls
 _IDLE_S = 300.0  # a child that has had no call for this long ends
+_TOO_BUSY = "The server is too busy to read the input. Try again."
 
 
 class ChildCrashError(Exception):
@@ -47,7 +48,8 @@ class Child:
             self._popen = subprocess.Popen(
                 [sys.executable, "-P", "-m", "vl_engine.inputs.child_program", module, str(theirs.fileno())],
                 stdin=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,  # libraries quote the input there
+                stdout=subprocess.DEVNULL,  # libraries quote the input there
+                stderr=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(),),
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
                 process_group=0,  # Ctrl-C is for the parent
@@ -55,6 +57,8 @@ class Child:
         self._stream, self.process = self._socket.makefile("rwb"), psutil.Process(self._popen.pid)
         with self._stopping_on_errors():
             self.process.nice(os.nice(0) + niceness)
+            if not wait([self._socket], _PATIENCE_S):
+                raise EngineError(_TOO_BUSY)
             self._receive(math.inf)
 
     @property
@@ -79,7 +83,7 @@ class Child:
                 if not wanted():
                     raise CancelledError
                 if time.monotonic() > deadline:
-                    raise EngineError("The server is too busy to read the input. Try again.")
+                    raise EngineError(_TOO_BUSY)
                 if seconds_now - seconds_before > seconds:
                     raise TimeoutError
                 if memory_now - memory_before > memory:

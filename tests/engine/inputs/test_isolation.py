@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -49,6 +51,45 @@ def test_an_idle_child_is_ended(monkeypatch, tmp_path):
     first = evaluate(PID)
     wait_until(lambda: not psutil.pid_exists(first))
     assert evaluate(PID) != first
+
+
+def test_a_child_ends_with_its_parent_even_in_a_call_that_never_lets_go_of_the_gil(tmp_path):
+    endless = f"open({str(tmp_path / 'pid')!r}, 'w').write(str({PID})) and all(iter(object, 1))"
+    program = "import sys, vl_engine.inputs.isolation as i; i.run_isolated('builtins:eval', sys.argv[1], {}, "
+    with subprocess.Popen([sys.executable, "-c", program + "seconds=60, memory=2**30)", endless]) as parent:
+        try:
+            wait_until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
+            child = psutil.Process(int((tmp_path / "pid").read_text()))
+        finally:
+            parent.kill()
+
+    def has_ended():
+        try:
+            return child.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    try:
+        wait_until(has_ended, 30)
+    finally:
+        if not has_ended():
+            child.kill()
+
+
+def test_a_child_that_never_starts_is_given_up(monkeypatch, tmp_path):
+    (tmp_path / "never_imported.py").write_text("import time; time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(children, "_PATIENCE_S", 0.05)
+    before = psutil.Process().children()
+    with pytest.raises(EngineError, match="too busy"):
+        run_isolated("never_imported:any", seconds=1, memory=2**30)
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_a_child_writes_nothing_to_the_output_of_its_parent(monkeypatch, tmp_path, capfd):
+    monkeypatch.chdir(tmp_path)  # for a new child
+    evaluate("[__import__('os').write(stream, b'private') for stream in (1, 2)]")
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_pool_is_crowded_by_the_cores_that_this_process_may_use(monkeypatch):

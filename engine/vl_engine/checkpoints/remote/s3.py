@@ -112,6 +112,9 @@ class S3Files:
     def _download(self, objects: Sequence[S3Object], folder: Path) -> None:
         from s3transfer.manager import TransferConfig, TransferManager
 
+        for file in folder.iterdir():  # a process that was killed leaves s3transfer's temporary files
+            if any(file.name.startswith(f"{each.name}.partial.") for each in objects):
+                file.unlink()
         client, stopped, total = self._client(), threading.Event(), sum(each.size for each in objects)
         get_object = client.get_object
 

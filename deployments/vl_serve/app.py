@@ -34,11 +34,11 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     """The builder that Serve configs name. `args` holds the settings of docs/configuration.md."""
     settings = Settings.from_mapping(args)
     keys = _deployers_keys()
-    engine = settings.engine.but(download_retry_s=settings.engine.download_retry_s or _DOWNLOAD_RETRY_S)
+    engine = settings.engine.replace(download_retry_s=settings.engine.download_retry_s or _DOWNLOAD_RETRY_S)
     # Serve keeps what is built here, so the ingress and every replica, however late, open the same revision.
     if is_remote(engine.model):
         try:
-            engine = engine.but(revision=Checkpoint.from_settings(engine).revision)
+            engine = engine.replace(revision=Checkpoint.from_settings(engine).revision)
         except StartupError:
             if not is_offline():  # offline, the workers may have a cache that this node lacks
                 raise
@@ -61,10 +61,10 @@ def with_slots_decided(settings: Settings) -> Settings:
         return settings
     needs = [with_adapter_defaults(settings.engine)]
     if settings.fleet.allowed_lora_sources:  # listing a few leaves no less room for those that are loaded later
-        needs.append(with_adapter_defaults(settings.engine.but(lora_modules={})))
+        needs.append(with_adapter_defaults(settings.engine.replace(lora_modules={})))
     names = ("max_loras", "max_lora_rank", "max_cpu_loras")
     sizes = {name: max(getattr(each, name) for each in needs) for name in names}
-    return dataclasses.replace(settings, engine=settings.engine.but(enable_lora=True, **sizes))
+    return dataclasses.replace(settings, engine=settings.engine.replace(enable_lora=True, **sizes))
 
 
 def ingress_deployment(
@@ -92,7 +92,7 @@ def engine_deployment(
     settings: Settings, catalog: serve.Application | None = None, **options: Any
 ) -> serve.Application:
     """The deployment named "engine". `options` are Serve's deployment options, as in a config file's block."""
-    engine = settings.engine.but(lora_modules={})  # they come from the catalog
+    engine = settings.engine.replace(lora_modules={})  # they come from the catalog
     router: dict[str, Any] = {
         "request_router_class": CacheAwareRouter,
         "request_routing_stats_period_s": _REPORT_PERIOD_S,

@@ -119,7 +119,7 @@ class Settings:
         engine = EngineSettings.from_mapping(by_group[EngineSettings])
         service = ServiceSettings.from_mapping(by_group[ServiceSettings])
         fleet = FleetSettings.from_mapping(by_group[FleetSettings])
-        settings = cls(engine.but(enable_lora=True) if fleet.allowed_lora_sources else engine, service, fleet)
+        settings = cls(engine.replace(enable_lora=True) if fleet.allowed_lora_sources else engine, service, fleet)
         if taken := [name for name in engine.lora_modules if name in settings.base_names]:
             raise StartupError(f"lora_modules has an adapter named {taken[0]!r}, which is the base model's name.")
         return settings

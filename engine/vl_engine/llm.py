@@ -96,7 +96,7 @@ class LLM:
         self._close = weakref.finalize(self, _shut_down, self._loop, engine)
         self._ids = itertools.count()
         try:
-            decided = self.settings.but(max_model_len=engine.info.max_model_len)
+            decided = self.settings.replace(max_model_len=engine.info.max_model_len)
             self._frontend = Frontend(decided, engine.checkpoint, engine.tokenizer, trusted=True)
             self._pooling = pooling_frontend(self._frontend, decided, engine.checkpoint, engine.tokenizer)
             self._adapters = OpenAdapters(engine.checkpoint, engine.settings)
@@ -347,7 +347,7 @@ class LLM:
     def _pooling_frontend(self, chat_template: str | None = None) -> PoolingFrontend:
         frontend, engine = self._pooling, self._engine
         if chat_template:
-            settings = self.settings.but(chat_template=chat_template)
+            settings = self.settings.replace(chat_template=chat_template)
             frontend = pooling_frontend(self._frontend, settings, engine.checkpoint, engine.tokenizer)
         if frontend is None:
             raise RequestError("This model generates text. Use Qwen3-VL-Embedding or Qwen3-VL-Reranker.", "model")

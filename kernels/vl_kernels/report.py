@@ -44,7 +44,7 @@ class KernelTrial:
         if self.error is not None:
             facts.append(f"error {self.error:.1e}")
         if self.seconds is not None:
-            facts.append(f"{self.seconds * 1000:.3f} ms" + " (cached)" * self.cached)
+            facts.append(f"{self.seconds * 1000:.3f} ms" + (" (cached)" if self.cached else ""))
         return ", ".join(facts) + (f": {self.reason}" if self.reason else "")
 
 

@@ -97,11 +97,11 @@ class AdapterCatalog:
             self._swept_for = None
             adapter = await asyncio.to_thread(self._read, name, source)
             await self._change(name, Entry(adapter, source, int(time.time()), listed=False))
-        await self._until_followed()
+        await self._wait_for_watchers()
 
     async def unload(self, name: str) -> None:
         await self._change(name, None)
-        await self._until_followed()
+        await self._wait_for_watchers()
 
     async def watch(self, ingress: str, version: str, held: Set[str]) -> Listing | None:
         self._leases[ingress] = _Lease(version, held, time.monotonic())
@@ -178,7 +178,7 @@ class AdapterCatalog:
         resolved = resolve_source(source, self._settings.allowed_sources)
         # The download cache would keep every version for ever, and a caller is waiting, so an outage is not waited out.
         with tempfile.TemporaryDirectory(dir=self._folder) as downloads:
-            settings = self._engine.but(download_dir=downloads, download_retry_s=_LOAD_RETRY_S)
+            settings = self._engine.replace(download_dir=downloads, download_retry_s=_LOAD_RETRY_S)
             with contextlib.closing(AdapterStore(self._checkpoint, settings, self._folder)) as store:
                 try:
                     return store.add(name, resolved)
@@ -201,7 +201,7 @@ class AdapterCatalog:
             self._changed.set()
             self._changed = asyncio.Event()
 
-    async def _until_followed(self) -> None:
+    async def _wait_for_watchers(self) -> None:
         def behind(lease: _Lease) -> bool:
             return lease.version != self._version and time.monotonic() - lease.heard_at < SILENT_S
 

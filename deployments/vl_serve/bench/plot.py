@@ -45,7 +45,7 @@ def compare(results: Sequence[dict[str, Any]], path: Path) -> None:
     }
     failed = {label: sum(run["failed"] for run in groups.values()) for label, groups in runs.items()}
     notes = [f"{label}: {count} requests failed" for label, count in failed.items() if count]
-    draw(panels, "\n".join(workloads[:1] * (len(workloads) == 1) + notes), path)
+    draw(panels, "\n".join(workloads + notes if len(workloads) == 1 else notes), path)
 
 
 def draw(panels: Mapping[str, Panel], title: str, path: Path, columns: int = 2) -> None:

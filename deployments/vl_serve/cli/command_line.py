@@ -40,7 +40,8 @@ def read_command_line(parser: argparse.ArgumentParser, words: Sequence[str]) -> 
     defaults: list[tuple[str, Any]] = []
     if split.positional[:1] == [_LMDEPLOY_COMMAND] and (len(split.positional) > 1 or _models(split.arguments)):
         del split.positional[0]
-        defaults += [("port", _LMDEPLOY_PORT)] * any(declared.name == "port" for declared in declarations)
+        if any(declared.name == "port" for declared in declarations):
+            defaults.append(("port", _LMDEPLOY_PORT))
     if len(split.positional) > 1:
         split.problems.append("Too many arguments; a value with spaces needs quotes.")
     elif len(models := dict.fromkeys([*split.positional, *_models(split.arguments)])) > 1:

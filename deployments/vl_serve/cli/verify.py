@@ -69,7 +69,7 @@ def _compare_each(
 ) -> Iterator[tuple[str, Iterator["Finding"]]]:
     """Each listed adapter in turn, or the model if there is none."""
     checkpoint = Checkpoint.from_settings(settings)
-    settings = settings.but(revision=checkpoint.revision)
+    settings = settings.replace(revision=checkpoint.revision)
     chosen = chosen or cases.built_in(checkpoint.family.takes_video)
     if (settings.lora_modules or checkpoint.adapter) and not importlib.util.find_spec("peft"):
         raise StartupError("transformers applies adapters through PEFT: pip install 'vl-serve[verify]'.")

@@ -14,13 +14,13 @@ class ByteSemaphore:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self._held: Counter[str] = Counter()  # by tenant
-        self._lines: dict[str, dict[asyncio.Event, int]] = defaultdict(dict)  # by tenant: each turn, with its size
+        self._queues: dict[str, dict[asyncio.Event, int]] = defaultdict(dict)  # by tenant: each turn, with its size
 
     @contextlib.asynccontextmanager
     async def hold(self, tenant: str, size: int) -> AsyncIterator[None]:
         turn = asyncio.Event()
-        self._lines[tenant][turn] = size
-        self._give_turns()
+        self._queues[tenant][turn] = size
+        self._wake_waiters()
         try:
             await turn.wait()
             yield
@@ -28,15 +28,15 @@ class ByteSemaphore:
             if turn.is_set():
                 self._held[tenant] -= size
             else:
-                del self._lines[tenant][turn]
-            self._give_turns()
+                del self._queues[tenant][turn]
+            self._wake_waiters()
 
-    def _give_turns(self) -> None:
-        for tenant in sorted(self._lines, key=self._held.__getitem__):
-            while line := self._lines[tenant]:
-                turn, size = next(iter(line.items()))
+    def _wake_waiters(self) -> None:
+        for tenant in sorted(self._queues, key=self._held.__getitem__):
+            while queue := self._queues[tenant]:
+                turn, size = next(iter(queue.items()))
                 total = self._held.total()
                 if total and not has_room(tenant, self._held[tenant] + size, total + size, self.limit):
                     break
-                self._held[tenant] += line.pop(turn)
+                self._held[tenant] += queue.pop(turn)
                 turn.set()

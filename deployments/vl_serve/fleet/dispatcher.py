@@ -134,7 +134,7 @@ class Dispatcher:
     async def choose_replica(self, attempt_id: int) -> str | None:
         attempt = self._attempts.get(attempt_id)
         if attempt and attempt.booked and not attempt.connection:
-            self._wait_in_line(attempt)
+            self._enqueue(attempt)
         replica = await self._queue.book(attempt_id)
         if replica is None:
             if attempt_id not in self._attempts and (send := self._sends.get(attempt_id)):
@@ -191,7 +191,7 @@ class Dispatcher:
     def _late(self) -> UnavailableError:
         return UnavailableError(f"No engine replica took the request within {self._settings.replica_timeout_s:g} s.")
 
-    def _wait_in_line(self, attempt: Attempt) -> None:
+    def _enqueue(self, attempt: Attempt) -> None:
         attempt.booked = None
         attempt.set_timeout(attempt.deadline - self._clock.monotonic(), self._on_deadline)
 
@@ -202,11 +202,11 @@ class Dispatcher:
             attempt.fail(self._late())
         else:
             attempt.deadline = deadline
-            self._wait_in_line(attempt)
+            self._enqueue(attempt)
 
     def _start_attempt(self, attempt: Attempt, request: Request, profile: RequestProfile, isolated: bool) -> None:
         self._attempts[attempt.id] = attempt
-        self._wait_in_line(attempt)
+        self._enqueue(attempt)
         # In the HTTP request's context, Serve would give all its prompts one id, and route only the first of them.
         send = asyncio.create_task(self._send(attempt, request, profile, isolated), context=contextvars.Context())
         self._sends[attempt.id] = send

@@ -15,7 +15,7 @@ from vl_serve.fleet.state import FleetState
 from vl_serve.fleet.table import HOLD_S, Booking
 from vl_serve.telemetry.metrics import IngressMetrics
 
-POLL_S = 0.02  # how often the first in line looks for room, while every replica has seconds of work waiting
+POLL_S = 0.02  # how often the first in a queue looks for room, while every replica has seconds of backlog
 _LEAD_S = HOLD_S  # how much more than the least served a tenant may have had, and still pass a backlog of others
 # For each replica. A burst of small requests, all sent at once, would not be accepted before their timeout.
 _MOST_IN_TRANSIT = 64
@@ -30,7 +30,7 @@ class _QueueEntry:
     avoid: set[str]  # replicas that have failed this request
     resumed: bool  # it has lost a replica, and has had its wait already
     booking: Booking | None = None  # the latest, which may have been released
-    chosen: "asyncio.Future[str | None] | None" = None  # while it is in line
+    chosen: "asyncio.Future[str | None] | None" = None  # while it is queued
 
 
 class RequestQueue:
@@ -48,7 +48,7 @@ class RequestQueue:
         self._entries: dict[int, _QueueEntry] = {}  # by attempt id
         self._waiting: dict[int, _QueueEntry] = {}  # those that no replica has accepted, oldest first
         self._in_transit: set[_QueueEntry] = set()  # those of them that are booked
-        self._lines: dict[SchedulingClass | None, dict[_QueueEntry, None]] = {}  # None: the resumed of every class
+        self._queues: dict[SchedulingClass | None, dict[_QueueEntry, None]] = {}  # None: the resumed of every class
         self._served_s: dict[str, float] = defaultdict(float)  # by tenant
         self._last_served_s = 0.0  # the most that a tenant had been served when it got a turn
         self._poll: asyncio.TimerHandle | None = None
@@ -68,9 +68,9 @@ class RequestQueue:
             entry.avoid.add(entry.booking.replica)
         if entry.chosen is None:
             entry.chosen = asyncio.get_running_loop().create_future()
-            if self._line_of(entry) not in self._lines:
-                self._open_line(entry.profile.scheduling)
-            self._lines.setdefault(self._line_of(entry), {})[entry] = None
+            if self._queue_of(entry) not in self._queues:
+                self._open_queue(entry.profile.scheduling)
+            self._queues.setdefault(self._queue_of(entry), {})[entry] = None
         chosen = entry.chosen
         self._dispatch()
         return await asyncio.shield(chosen)
@@ -81,7 +81,7 @@ class RequestQueue:
         if self._waiting.pop(attempt_id, None):
             self._update_metrics(-entry.service_s)
         self._unbook(entry)
-        self._leave_line(entry, None)
+        self._dequeue(entry, None)
 
     def remove(self, attempt_id: int) -> set[str]:
         """Forgets an attempt. Returns the replicas given to `add`, and those booked that did not accept it."""
@@ -109,9 +109,9 @@ class RequestQueue:
 
     def _dispatch(self) -> None:
         """Books all that can go now, and looks again soon if any is left."""
-        while self._lines and len(self._in_transit) < _MOST_IN_TRANSIT * len(self._table) and self._book_next():
+        while self._queues and len(self._in_transit) < _MOST_IN_TRANSIT * len(self._table) and self._book_next():
             pass
-        if self._lines and not self._poll:
+        if self._queues and not self._poll:
             self._poll = asyncio.get_running_loop().call_later(POLL_S, self._on_poll)
 
     def _on_poll(self) -> None:
@@ -119,15 +119,15 @@ class RequestQueue:
         self._dispatch()
 
     def _book_next(self) -> bool:
-        if None in self._lines:
-            return self._try_to_book(next(iter(self._lines[None])), ahead=0.0)
+        if None in self._queues:
+            return self._try_to_book(next(iter(self._queues[None])), ahead=0.0)
         heads = sorted(self._heads(), key=self._turn)
         if self._try_to_book(heads[0], ahead=1.0):
             return True
         work = self._work([entry for entry in self._waiting.values() if entry.booking])
-        return self._book_past_others(heads, work) or self._book_aged(heads, work)
+        return self._book_by_share_ahead(heads, work) or self._book_aged(heads, work)
 
-    def _book_past_others(self, heads: list[_QueueEntry], work: WorkByClass) -> bool:
+    def _book_by_share_ahead(self, heads: list[_QueueEntry], work: WorkByClass) -> bool:
         """Every replica is busy, but a request is held only by the part of the backlog that would run before it."""
         level, least_s, _ = self._turn(heads[0])
         for head in heads[:_HEADS_TRIED]:
@@ -145,11 +145,11 @@ class RequestQueue:
         return self._try_to_book(oldest, work.get(oldest.profile.scheduling, 0.0) / sum(work.values()))
 
     def _heads(self) -> list[_QueueEntry]:
-        return [next(iter(line)) for scheduling, line in self._lines.items() if scheduling]
+        return [next(iter(queue)) for scheduling, queue in self._queues.items() if scheduling]
 
-    def _open_line(self, scheduling: SchedulingClass) -> None:
+    def _open_queue(self, scheduling: SchedulingClass) -> None:
         """A tenant that had nothing waiting counts as served like its rivals, so that it saves nothing up."""
-        rivals = [self._served_s[other.tenant] for other in self._lines if other and other.level == scheduling.level]
+        rivals = [self._served_s[other.tenant] for other in self._queues if other and other.level == scheduling.level]
         floor_s = min(rivals, default=self._last_served_s)
         self._served_s[scheduling.tenant] = max(self._served_s[scheduling.tenant], floor_s)
 
@@ -161,7 +161,7 @@ class RequestQueue:
             self._last_served_s = max(self._last_served_s, self._served_s[tenant])
             self._served_s[tenant] += service_s
             self._in_transit.add(entry)
-            self._leave_line(entry, booking.replica)
+            self._dequeue(entry, booking.replica)
         return booking is not None
 
     def _unbook(self, entry: _QueueEntry) -> None:
@@ -180,16 +180,16 @@ class RequestQueue:
             work[entry.profile.scheduling] = work.get(entry.profile.scheduling, 0.0) + entry.service_s
         return work
 
-    def _line_of(self, entry: _QueueEntry) -> SchedulingClass | None:
+    def _queue_of(self, entry: _QueueEntry) -> SchedulingClass | None:
         return None if entry.resumed else entry.profile.scheduling
 
-    def _leave_line(self, entry: _QueueEntry, replica: str | None) -> None:
+    def _dequeue(self, entry: _QueueEntry, replica: str | None) -> None:
         if entry.chosen:
             entry.chosen.set_result(replica)
-            entry.chosen, line = None, self._line_of(entry)
-            del self._lines[line][entry]
-            if not self._lines[line]:
-                del self._lines[line]
+            entry.chosen, queue = None, self._queue_of(entry)
+            del self._queues[queue][entry]
+            if not self._queues[queue]:
+                del self._queues[queue]
 
     def _update_metrics(self, change_s: float) -> None:
         self._metrics.held_requests = len(self._waiting)

@@ -59,12 +59,12 @@ class BodyReader:
                 body = await read_object(data, self._settings)
                 del data
 
-                async def move_to_room() -> None:
+                async def charge_to_upload_room() -> None:
                     if self.room.fits(upload.tenant, _BYTES_A_KEPT_VALUE * values):
                         self.room.add(upload, _BYTES_A_KEPT_VALUE * values)
                         await turn.aclose()
 
-                token = parsing_turn.set(ParsingTurn(upload.tenant, move_to_room))
+                token = parsing_turn.set(ParsingTurn(upload.tenant, charge_to_upload_room))
                 try:
                     yield body
                 finally:

@@ -31,7 +31,7 @@ class UploadRoom:
         self.limit, self._file_bytes = limit, file_bytes
         self._held: Counter[str] = Counter()  # by tenant, as are the next two
         self._promised: Counter[str] = Counter()
-        self._lines: dict[str, dict[Upload, tuple[int, int, asyncio.Event]]] = defaultdict(dict)
+        self._queues: dict[str, dict[Upload, tuple[int, int, asyncio.Event]]] = defaultdict(dict)
         self._uploaded_files = 0
 
     @contextlib.contextmanager
@@ -44,11 +44,11 @@ class UploadRoom:
 
     def waiting(self, tenant: str) -> tuple[int, int]:
         """How many uploads wait: the tenant's, and all."""
-        return len(self._lines[tenant]), sum(map(len, self._lines.values()))
+        return len(self._queues[tenant]), sum(map(len, self._queues.values()))
 
     def take(self, upload: Upload, size: int, rest: int) -> bool:
         """Counts the next `size` of at most `rest` bytes, unless they must wait."""
-        if size > upload.promised and self._lines[upload.tenant]:
+        if size > upload.promised and self._queues[upload.tenant]:
             return False
         if has_turn := size <= upload.promised or self._is_half_free(size) or self._promise(upload, rest):
             self.add(upload, size)
@@ -56,13 +56,13 @@ class UploadRoom:
 
     async def wait_and_take(self, upload: Upload, size: int, rest: int) -> None:
         """Each tenant's uploads go in order of arrival, and the tenant that holds the least goes first."""
-        line, turn = self._lines[upload.tenant], asyncio.Event()
-        line[upload] = size, rest, turn
+        queue, turn = self._queues[upload.tenant], asyncio.Event()
+        queue[upload] = size, rest, turn
         try:
-            self._give_turns()
+            self._wake_waiters()
             await turn.wait()
         finally:
-            line.pop(upload, None)
+            queue.pop(upload, None)
 
     def add(self, upload: Upload, size: int) -> None:
         """Counts bytes whether or not they fit."""
@@ -76,7 +76,7 @@ class UploadRoom:
         """Says that the body has arrived. One of undeclared length was promised more than it took."""
         if upload.promised:
             self._change(upload, 0, -upload.promised)
-            self._give_turns()
+            self._wake_waiters()
 
     def keep_files(self, upload: Upload, size: int) -> None:
         """Says that the body is gone, and that its request keeps `size` bytes of files."""
@@ -84,7 +84,7 @@ class UploadRoom:
         self._uploaded_files += size - upload.files
         upload.files = size
         self._change(upload, size - upload.held, -upload.promised)
-        self._give_turns()
+        self._wake_waiters()
 
     def _used(self) -> int:
         return self._held.total() + max(self._file_bytes() - self._uploaded_files, 0)
@@ -104,12 +104,12 @@ class UploadRoom:
         self._held[upload.tenant] += held
         self._promised[upload.tenant] += promised
 
-    def _give_turns(self) -> None:
-        for tenant in sorted(self._lines, key=self._held.__getitem__):
-            while line := self._lines[tenant]:
-                upload, (size, rest, turn) = next(iter(line.items()))
+    def _wake_waiters(self) -> None:
+        for tenant in sorted(self._queues, key=self._held.__getitem__):
+            while queue := self._queues[tenant]:
+                upload, (size, rest, turn) = next(iter(queue.items()))
                 if not (self._promise(upload, rest) or self._is_half_free(size)):
                     break
                 self.add(upload, size)
-                del line[upload]
+                del queue[upload]
                 turn.set()

@@ -49,12 +49,12 @@ def serve_until_stopped(
         tls_context(launch)
         with listen(launch.host, launch.port) as listener:
             host, port = listener.getsockname()[:2]
-        launch = launch.but(host=host, port=port)
+        launch = launch.replace(host=host, port=port)
         checkpoint = Checkpoint.from_settings(settings.engine)
         check_split(checkpoint.config, settings.engine)
-        settings = dataclasses.replace(settings, engine=settings.engine.but(revision=checkpoint.revision))
+        settings = dataclasses.replace(settings, engine=settings.engine.replace(revision=checkpoint.revision))
         if launch.ssl_cert_reqs == "required" or not is_loopback(host):
-            settings = dataclasses.replace(settings, service=settings.service.but(allow_unauthenticated=True))
+            settings = dataclasses.replace(settings, service=settings.service.replace(allow_unauthenticated=True))
         if not keys and launch.ssl_cert_reqs != "required" and not is_loopback(host):
             _say(f"Anyone who can reach port {port} can use this server. To require a key, set VL_SERVE_API_KEY.")
 
@@ -91,7 +91,7 @@ def describe_start(engine: EngineSettings, infos: Sequence[EngineInfo], max_posi
         "Device": ", ".join(sorted({info.device for info in infos}))
         + (f", {len(infos)} replicas" if len(infos) > 1 else "")
         + (f", {ranks} tensor-parallel ranks{each}" if ranks > 1 else ""),
-        **({"Adapters": _some(list(engine.lora_modules))} if engine.lora_modules else {}),
+        **({"Adapters": _first_names(list(engine.lora_modules))} if engine.lora_modules else {}),
         "Dtype": info.dtype,
         "Context": f"{context:,} tokens"
         + (f" (the most that fits; the model has {max_positions:,})" if shortened else ""),
@@ -100,7 +100,7 @@ def describe_start(engine: EngineSettings, infos: Sequence[EngineInfo], max_posi
     return "\n".join(f"{name + ':':<10}{value}" for name, value in rows.items())
 
 
-def _some(names: Sequence[str], most: int = 5) -> str:
+def _first_names(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 

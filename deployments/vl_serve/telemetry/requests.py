@@ -235,14 +235,13 @@ class PromptRecord:
         self._vllm = record.counts.vllm
         self._vllm_inter_token = self._vllm.histograms["inter_token_latency_seconds"]
         self._choices: dict[int, _ChoiceProgress] = {}  # those that have begun
-        self._routing_since = self._placed_at = time.monotonic()
+        self._routing_since = time.monotonic()
 
     def placed(self, replica: str) -> None:
         now = time.monotonic()
         self._record.replica, self.reached_engine = replica, True
         self._record.add_span("route", self._routing_since, now, {"vl_serve.replica": replica})
         if not self.report:
-            self._placed_at = now
             self.queue_s += now - self._routing_since
 
     def failed_over(self) -> None:

@@ -56,7 +56,7 @@ class EngineClient:
         self.checkpoint = Checkpoint.from_settings(settings)
         check_split(self.checkpoint.config, settings)
         self.settings = settings = with_adapter_defaults(settings)
-        self._supervisor = Supervisor(settings.but(revision=self.checkpoint.revision), measure_rates=measure_rates)
+        self._supervisor = Supervisor(settings.replace(revision=self.checkpoint.revision), measure_rates=measure_rates)
         try:
             self.tokenizer = tokenizer or Tokenizer(self.checkpoint)  # while the ranks import torch
             ready = self._supervisor.wait_until_ready()

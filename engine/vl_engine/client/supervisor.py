@@ -162,7 +162,7 @@ class Supervisor:
             if not wait(self._connections, _TICK_S):
                 silence += _TICK_S
                 if silence > TRIAL_TIMEOUT_S:
-                    self._blame_hang()
+                    self._raise_if_hung()
                 continue
             silence = 0.0
             try:
@@ -171,7 +171,7 @@ class Supervisor:
             except EngineDeadError as error:
                 raise self._crashed_candidate() or StartupError(f"The engine could not start. {error}") from None
 
-    def _blame_hang(self) -> None:
+    def _raise_if_hung(self) -> None:
         """Raises if a rank is at work that should not take long. Downloading and loading weights may."""
         for candidate in filter(None, self._trials.values()):
             raise CandidateCrashed(candidate, f"it did not finish in {TRIAL_TIMEOUT_S} s")

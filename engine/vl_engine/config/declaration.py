@@ -1,7 +1,7 @@
 """How a setting is declared once, for YAML, the command line, `LLM(...)` and the reference alike.
 
 A parser takes the value as YAML or Python gives it, or as the text of a flag, and raises ValueError with the
-rest of the sentence "<name> ...". It also accepts its own result, so settings survive `Declared.but`.
+rest of the sentence "<name> ...". It also accepts its own result, so settings survive `Declared.replace`.
 """
 
 import contextlib
@@ -57,8 +57,10 @@ class Declared:
         if problems:
             raise StartupError(all_problems(problems))
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    but = replace
 
     @classmethod
     def declarations(cls) -> list[Declaration]:

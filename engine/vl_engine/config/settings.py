@@ -192,4 +192,4 @@ class EngineSettings(LoraSettings, InputSettings):
 
     def for_single_owner(self) -> Self:
         """For a script or a batch job. Its requests are all one person's, so they may draft from each other."""
-        return self.but(speculative_config={"method": "suffix"} | self.speculative_config)
+        return self.replace(speculative_config={"method": "suffix"} | self.speculative_config)

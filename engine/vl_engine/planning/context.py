@@ -21,7 +21,7 @@ def with_fitting_context(checkpoint: Checkpoint, settings: EngineSettings, memor
         most = plan_memory(checkpoint, settings, memory).most_seqs
         if decide_limits(checkpoint, settings, memory).max_seqs <= most:
             break
-        settings = settings.but(max_num_seqs=most)
+        settings = settings.replace(max_num_seqs=most)
     return settings
 
 
@@ -31,7 +31,7 @@ def _with_fitting_length(checkpoint: Checkpoint, settings: EngineSettings, memor
         return settings
 
     def too_long(length: int) -> bool:
-        plan = plan_memory(checkpoint, settings.but(max_model_len=length), memory)
+        plan = plan_memory(checkpoint, settings.replace(max_model_len=length), memory)
         # Other programs need main memory too, so a CPU keeps to its default cache.
         is_bounded = memory.on_gpu or settings.kv_cache_memory_bytes or length == _SHORTEST
         fits = plan.fits if length == _SHORTEST else plan.is_roomy
@@ -39,7 +39,7 @@ def _with_fitting_length(checkpoint: Checkpoint, settings: EngineSettings, memor
 
     lengths = range(_SHORTEST, checkpoint.config.max_positions, _STEP)
     count = bisect.bisect_left(lengths, True, key=too_long)
-    return settings.but(max_model_len=lengths[count - 1]) if count else settings
+    return settings.replace(max_model_len=lengths[count - 1]) if count else settings
 
 
 def shortened_context(checkpoint: Checkpoint, settings: EngineSettings) -> str:

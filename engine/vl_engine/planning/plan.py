@@ -105,7 +105,7 @@ class Plan:
         length = settings.max_model_len or self.config.max_positions
         usable = "" if card.bandwidth else f" ({card.memory / GIB:.1f} GiB usable)"
         shortened = any(option.memory.context < length for option in options)
-        context = f"context {'up to ' * shortened}{length:,} tokens"
+        context = f"context up to {length:,} tokens" if shortened else f"context {length:,} tokens"
         lines = [f"{settings.model} on {self.gpus} x {self.gpu}{usable}, {context}{_precision(self.config)}", ""]
         if settings.serves_adapters:
             lines.insert(1, f"Memory is set aside for {settings.max_loras} adapters of rank {settings.max_lora_rank}.")
@@ -120,8 +120,8 @@ class Plan:
         else:
             lines.append("KV figures are for one replica. The speed of a card given by its memory is unknown.\n")
         if self.given:
-            verdict = "fits" if self.fits else "does not fit"
-            lines.append(f"As given, {_split_flags(settings.tensor_parallel_size, self.replicas)} {verdict}.")
+            outcome = "fits" if self.fits else "does not fit"
+            lines.append(f"As given, {_split_flags(settings.tensor_parallel_size, self.replicas)} {outcome}.")
         if best := recommend(options):
             flags = _split_flags(best.tensor_parallel, best.replicas)
             is_set = settings.max_model_len or best.memory.context < length
@@ -160,7 +160,7 @@ def _options(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: 
     memory, image = _memory(card), full_hd(checkpoint)
 
     def option(size: int) -> SplitOption:
-        split = with_fitting_context(checkpoint, settings.but(tensor_parallel_size=size), memory)
+        split = with_fitting_context(checkpoint, settings.replace(tensor_parallel_size=size), memory)
         return SplitOption(size, gpus // size, plan_memory(checkpoint, split, memory), split.max_num_seqs, image)
 
     return [option(size) for size in sizes if size <= gpus]
@@ -175,10 +175,10 @@ def full_hd(checkpoint: Checkpoint) -> Grid:
 def _remedies(checkpoint: Checkpoint, settings: EngineSettings, card: Gpu, gpus: int, ranks: int) -> Iterator[str]:
     """Other flags on these GPUs, more of them, and larger ones. `ranks` is the widest split of these."""
     split: dict[str, Any] = {"tensor_parallel_size": ranks} if ranks > 1 else {}
-    widest = settings.but(tensor_parallel_size=ranks)
+    widest = settings.replace(tensor_parallel_size=ranks)
     found = fitting_changes(checkpoint, widest, _memory(card), ranks)
     if not found and not checkpoint.config.quantization:  # 8-bit weights may fit together with other changes
-        found = fitting_changes(checkpoint, widest.but(quantization="fp8"), _memory(card), ranks)
+        found = fitting_changes(checkpoint, widest.replace(quantization="fp8"), _memory(card), ranks)
         found = [{"quantization": "fp8", **changes} for changes in found]
     for changes in found:
         yield f"Other settings:  {as_flags(split | changes)}"
@@ -213,7 +213,8 @@ def recommend(options: list[SplitOption]) -> SplitOption | None:
 
 def _precision(config: ModelConfig) -> str:
     formats = dict.fromkeys(str(scheme.format) for scheme in config.quantization.schemes) if config.quantization else {}
-    return f", weights in {' and '.join(formats)}" * bool(formats) + ", KV cache in int8" * config.int8_kv_cache
+    weights = f", weights in {' and '.join(formats)}" if formats else ""
+    return f"{weights}, KV cache in int8" if config.int8_kv_cache else weights
 
 
 def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_context: bool) -> list[str]:
@@ -224,12 +225,14 @@ def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_cont
     rows = [("Ranks", "Replicas", "Weights/rank", *context, "KV tokens", "1080p images", *states, *floors, "")]
     for option in options:
         size = option.tensor_parallel
-        verdict = "" if option.memory.fits else "context does not fit" if option.kv_tokens else "does not fit"
+        note = "" if option.memory.fits else "context does not fit" if option.kv_tokens else "does not fit"
         if card.bandwidth:
             floors = (
                 *(f"{decode_seconds(config, card, size, batch) * 1000:.1f} ms" for batch in batches),
                 f"{first_token_seconds(config, card, size, option.image) * 1000:.0f} ms",
             )
+        if context:
+            context = (f"{option.memory.context:,}" if option.memory.fits else "-",)
         if states:
             states = (f"{option.memory.state_slots:,}", f"{option.max_seqs:,}") if option.memory.fits else ("-", "-")
         rows.append(
@@ -237,12 +240,12 @@ def _table(options: list[SplitOption], config: ModelConfig, card: Gpu, with_cont
                 str(size),
                 str(option.replicas),
                 f"{option.memory.weights / GIB:.1f} GiB",
-                *[f"{option.memory.context:,}" if option.memory.fits else "-"] * with_context,
+                *context,
                 f"{option.kv_tokens:,}",
                 f"{option.images:,}",
                 *states,
                 *floors,
-                verdict,
+                note,
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

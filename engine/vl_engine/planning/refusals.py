@@ -46,7 +46,7 @@ def out_of_memory(checkpoint: Checkpoint, settings: EngineSettings, memory: Devi
     ):
         # Without a size of its own, the cache would take what the other changes free.
         remedies.append(
-            changes | {"kv_cache_memory_bytes": plan_memory(checkpoint, settings.but(**changes), tighter).kv}
+            changes | {"kv_cache_memory_bytes": plan_memory(checkpoint, settings.replace(**changes), tighter).kv}
         )
     return StartupError(
         f"Memory ran out while {stage}, although the plan fitted ({plan}). Another process may be using the device. "
@@ -94,7 +94,7 @@ class _Search:
         self._more_ranks = [{"tensor_parallel_size": size} for size in sizes if size > settings.tensor_parallel_size]
 
     def fits(self, changes: Changes) -> bool:
-        settings = self._settings.but(**changes)
+        settings = self._settings.replace(**changes)
         plan = plan_memory(self._checkpoint, settings, self._memory)
         return plan.fits and (settings.kv_cache_memory_bytes or 0) <= plan.kv
 
@@ -131,7 +131,7 @@ class _Search:
         return self._largest(range(1, pages_for(self._limits.max_model_len)), with_pages)
 
     def _one_request(self, changes: Changes) -> Changes:
-        plan = plan_memory(self._checkpoint, self._settings.but(**changes), self._memory)
+        plan = plan_memory(self._checkpoint, self._settings.replace(**changes), self._memory)
         return changes | {"kv_cache_memory_bytes": plan.request_bytes}
 
     def _max_pixels(self, tokens: int) -> Changes:

@@ -28,7 +28,7 @@ def working_bytes(model: VisionLanguageModel, limits: EngineLimits, graphs: bool
     peak = max(encoder_peak_bytes(model, limits), resting + max(prefill, sampling, scoring))
     lasting = sampler_state + limits.embedding_bytes + collective_buffer_bytes(model, limits)
     lasting += limits.max_logits * model.decoder.journal_row_bytes(dtype)
-    return peak + lasting + adapter_bytes(model, limits) + graphs * _graph_bytes(model, limits)
+    return peak + lasting + adapter_bytes(model, limits) + (_graph_bytes(model, limits) if graphs else 0)
 
 
 def adapter_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:

@@ -76,7 +76,7 @@ class Matcher:
         self._check()
 
     def accept(self, token_id: int) -> None:
-        with self._if_quick() as quick:
+        with self._try_parser() as quick:
             if quick:
                 self._consume(token_id)
             else:
@@ -95,15 +95,15 @@ class Matcher:
         return fork
 
     def allows(self, token_id: int) -> bool:
-        with self._if_quick() as quick:
+        with self._try_parser() as quick:
             return quick and self._matcher.validate_tokens([token_id]) == 1
 
     def forced(self) -> list[int]:
-        with self._if_quick() as quick:
+        with self._try_parser() as quick:
             return self._matcher.compute_ff_tokens() if quick else []
 
     @contextmanager
-    def _if_quick(self) -> Iterator[bool]:
+    def _try_parser(self) -> Iterator[bool]:
         """Whether the block may call the parser."""
         if self._slow or self._pending or not self._lock.acquire(blocking=False):
             yield False

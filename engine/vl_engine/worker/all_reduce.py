@@ -34,7 +34,7 @@ def choose_all_reduce(
     if group.tp.size == 1:
         return
     backend, card = dist.get_backend(), device_name(device)
-    if not all(channel.all_gather(_sums_rightly(group.all_reduce, group, device, dtype))):
+    if not all(channel.all_gather(_matches_exact_sums(group.all_reduce, group, device, dtype))):
         raise StartupError(f"{backend}'s all-reduce gives wrong sums on {card}. {PCIE_ADVICE}.")
     trials = [KernelTrial(_OPERATION, backend, "chosen"), _try_one_shot(group, device, dtype, channel)]
     channel.report_trials([f"  {trial}" for trial in trials], trials, card)
@@ -50,7 +50,7 @@ def _try_one_shot(
         return trial("unavailable", reason=reason)
     with channel.risky_trial(candidate_id):
         one_shot = one_shot_all_reduce(device, dtype)
-        if not all(channel.all_gather(_sums_rightly(one_shot, group, device, dtype))):
+        if not all(channel.all_gather(_matches_exact_sums(one_shot, group, device, dtype))):
             return trial("failed", reason="its sums are wrong")
         for size in SIZES:
             x = torch.zeros(size // dtype.itemsize, dtype=dtype, device=device)
@@ -94,7 +94,9 @@ def seconds_of(all_reduce: AllReduce, x: Tensor) -> float:
     return median_seconds(replay) / _TIMED_TOGETHER
 
 
-def _sums_rightly(all_reduce: AllReduce, group: TensorParallelGroup, device: torch.device, dtype: torch.dtype) -> bool:
+def _matches_exact_sums(
+    all_reduce: AllReduce, group: TensorParallelGroup, device: torch.device, dtype: torch.dtype
+) -> bool:
     """With small whole numbers, whose sums bfloat16 holds exactly. Every rank runs every size, whatever it finds."""
     results = []
     for size in SIZES[0], SIZES[-1]:

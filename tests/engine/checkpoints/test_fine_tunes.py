@@ -66,9 +66,9 @@ def test_an_override_in_either_layout_turns_yarn_on_in_every_layout(layout, over
 def test_yarn_lengthens_the_context(flat):
     settings = EngineSettings(model=str(flat), hf_overrides={"rope_scaling": {"rope_type": "yarn", **YARN}})
     config = Checkpoint.from_settings(settings).config
-    check_split(config, settings.but(max_model_len=8192))
+    check_split(config, settings.replace(max_model_len=8192))
     with pytest.raises(StartupError, match="at most 8192"):
-        check_split(config, settings.but(max_model_len=8193))
+        check_split(config, settings.replace(max_model_len=8193))
     assert Checkpoint(str(flat), overrides={"max_position_embeddings": 5000}).config.max_positions == 5000
 
 

@@ -10,7 +10,7 @@ from vl_engine.sampling_params import resolve
 
 
 def parse(key, value):
-    return getattr(EngineSettings.from_mapping({"model": "demo", key: value}).but(seed=1), key.replace("-", "_"))
+    return getattr(EngineSettings.from_mapping({"model": "demo", key: value}).replace(seed=1), key.replace("-", "_"))
 
 
 @pytest.mark.parametrize(

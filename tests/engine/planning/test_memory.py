@@ -118,7 +118,7 @@ def suggested(refusal, original):
     for flags in str(refusal).rpartition(" Use ")[2].removesuffix(".").split(" or "):
         words = shlex.split(flags)
         changes = {name[2:].replace("-", "_"): value for name, value in zip(words[::2], words[1::2], strict=True)}
-        yield original.but(**changes)
+        yield original.replace(**changes)
 
 
 @pytest.mark.parametrize(

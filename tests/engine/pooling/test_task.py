@@ -80,7 +80,7 @@ def test_what_would_give_wrong_vectors_is_refused(tiny_checkpoint, embedding_che
 def test_a_plan_counts_no_head_and_no_sampler(reference_files):
     def plan(name):
         settings = EngineSettings(model=str(reference_files / "checkpoints" / name), max_model_len=8192)
-        return make_plan(settings.but(mm_processor_kwargs={"max_pixels": 1800 * 1024}), "l40s")
+        return make_plan(settings.replace(mm_processor_kwargs={"max_pixels": 1800 * 1024}), "l40s")
 
     chat, embedding = plan("Qwen3-VL-8B-Instruct"), plan("Qwen3-VL-Embedding-8B")
     assert chat.options[0].memory.weights - embedding.options[0].memory.weights == 151936 * 4096 * 2

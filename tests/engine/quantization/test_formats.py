@@ -250,10 +250,12 @@ def test_another_format_is_refused_from_the_config_alone_with_those_that_work(tm
 def test_the_flag_is_accepted_if_it_agrees_with_the_checkpoint(written_by_its_tool, recipe, accepted, refused):
     settings = EngineSettings(model=str(written_by_its_tool(recipe)[0]))
     for value in accepted:
-        assert Checkpoint.from_settings(settings.but(quantization=value)).config == Checkpoint(settings.model).config
+        assert (
+            Checkpoint.from_settings(settings.replace(quantization=value)).config == Checkpoint(settings.model).config
+        )
     for value in refused:
         with pytest.raises(StartupError, match="but the checkpoint is quantised with"):
-            Checkpoint.from_settings(settings.but(quantization=value))
+            Checkpoint.from_settings(settings.replace(quantization=value))
 
 
 @pytest.mark.parametrize("recipe", ["awq", "gptq-4-act-order", "w4a16", "w8a8", "fp8-block"])

@@ -53,7 +53,7 @@ def test_the_awq_configs_fit_one_card(reference_files, request, capsys, config, 
 
 @pytest.mark.parametrize(("ranks", "groups"), [(2, [116, 115]), (4, [58, 58, 58, 57]), (8, [29] * 7 + [28])])
 def test_the_72bs_231_groups_are_dealt_out_whole(seven, ranks, groups):
-    config, cuts = Checkpoint.from_settings(seven.but(hf_overrides=AWQ | WIDTHS_72B)).config, []
+    config, cuts = Checkpoint.from_settings(seven.replace(hf_overrides=AWQ | WIDTHS_72B)).config, []
     for rank in range(ranks):
         model = VisionLanguageModel(config, TensorParallelRank(rank, ranks))
         mlp = model.decoder.layers[0].mlp
@@ -66,7 +66,7 @@ def test_the_72bs_231_groups_are_dealt_out_whole(seven, ranks, groups):
 
 def test_the_floor_and_the_first_rates_follow_the_packed_bytes(seven):
     plain, awq, fp8 = (
-        Checkpoint.from_settings(seven.but(**changes)).config
+        Checkpoint.from_settings(seven.replace(**changes)).config
         for changes in ({}, {"hf_overrides": AWQ}, {"quantization": "fp8"})
     )
     floors = [decode_seconds(config, Gpu(0, 3.0e12, 0), 1) for config in (plain, awq, fp8)]
@@ -76,7 +76,7 @@ def test_the_floor_and_the_first_rates_follow_the_packed_bytes(seven):
 
 
 def test_a_cpu_is_planned_for_packed_weights_and_a_gpu_for_bfloat16_activations(seven):
-    cpu, awq = DeviceMemory(False, 2**36, 2**36), seven.but(hf_overrides=AWQ | {"torch_dtype": "float16"})
+    cpu, awq = DeviceMemory(False, 2**36, 2**36), seven.replace(hf_overrides=AWQ | {"torch_dtype": "float16"})
     checkpoint = Checkpoint.from_settings(awq)
     assert (
         plan_memory(checkpoint, awq, cpu).weights
@@ -86,8 +86,8 @@ def test_a_cpu_is_planned_for_packed_weights_and_a_gpu_for_bfloat16_activations(
 
 
 def test_the_8_bit_cache_takes_little_more_than_half_and_a_refusal_offers_it_last(seven):
-    checkpoint, tight = Checkpoint.from_settings(seven), seven.but(gpu_memory_utilization=0.88)
-    assert plan_memory(checkpoint, seven.but(kv_cache_dtype="fp8"), L4).kv_token == 57_344 * 132 // 256
+    checkpoint, tight = Checkpoint.from_settings(seven), seven.replace(gpu_memory_utilization=0.88)
+    assert plan_memory(checkpoint, seven.replace(kv_cache_dtype="fp8"), L4).kv_token == 57_344 * 132 // 256
     with pytest.raises(StartupError, match=r"Use --max-model-len .* or --kv-cache-dtype int8 or --quantization fp8\.$"):
         size_cache(checkpoint, tight, L4)
 
@@ -99,7 +99,7 @@ def test_loading_holds_little_more_than_the_planned_weights_and_a_step_stays_wit
     """Every layer has the same temporaries, so with 3 layers in place of 28 their share is only the larger."""
     without_a_driver(monkeypatch)
     shallow = changes.get("hf_overrides", {}) | {"num_hidden_layers": 3, "vision_config": {"depth": 1}}
-    checkpoint = Checkpoint.from_settings(seven.but(**changes | {"hf_overrides": shallow}))
+    checkpoint = Checkpoint.from_settings(seven.replace(**changes | {"hf_overrides": shallow}))
     with FakeTensorMode():
         copier = FakeCopier()
         with LiveBytes() as loading:

@@ -238,6 +238,6 @@ class FakeFleet:
         await asyncio.sleep(2 * STEP_S)
         assert (self.bookings(), self.open_sends, self.metrics.held_requests, self.metrics.held_s) == ({}, 0, 0, 0)
         assert not (
-            self.metrics.held_media_bytes or self.dispatcher._queue._lines or self.dispatcher._queue._in_transit
+            self.metrics.held_media_bytes or self.dispatcher._queue._queues or self.dispatcher._queue._in_transit
         )
         assert not (self.dispatcher._attempts or self.dispatcher._sends or self.dispatcher._queue._entries)

@@ -80,7 +80,7 @@ async def test_leaving_silent_engines_costs_no_failover_and_quarantines_nobody()
     ],
 )
 def test_only_a_request_that_may_be_the_cause_stays_on_a_silent_engine(state, stays):
-    assert _OpenRequest("id", 1, None, 1, None, **state).may_be_the_slow_one == stays
+    assert _OpenRequest("id", 1, None, 1, None, **state).may_have_caused_stall == stays
 
 
 def test_a_steps_estimate_takes_all_waiting_pictures_but_only_one_steps_tokens():

@@ -69,7 +69,7 @@ class _OpenRequest:
     came_in_silence: bool = False  # it was submitted to an engine that has not been heard since it fell silent
 
     @property
-    def may_be_the_slow_one(self) -> bool:
+    def may_have_caused_stall(self) -> bool:
         """Such a request stays on a silent engine, since it would take as long on the next, or hang that too."""
         return self.submitted and not self.output_tokens and not self.came_in_silence
 
@@ -102,7 +102,7 @@ class EngineReplica:
         gpus, ranks = len(ray.get_gpu_ids()), engine_settings.tensor_parallel_size
         # A replica that was given GPUs uses them or fails. For one that was not, any GPU in sight is another actor's.
         if engine_settings.device == "auto":
-            engine_settings = engine_settings.but(device="cuda" if gpus else "cpu")
+            engine_settings = engine_settings.replace(device="cuda" if gpus else "cpu")
         if engine_settings.device != "cpu" and gpus != ranks:
             raise StartupError(
                 f"tensor_parallel_size is {ranks}, but the engine deployment's ray_actor_options.num_gpus is {gpus}. "
@@ -251,7 +251,7 @@ class EngineReplica:
             if was_late or self._watchdog.late_s:
                 self._broadcast(self._load_update())
             for opened in self._open_requests() if self._watchdog.hung else ():
-                if self._watchdog.stopped or not opened.may_be_the_slow_one:
+                if self._watchdog.stopped or not opened.may_have_caused_stall:
                     opened.sender.post(opened.attempt_id, EngineHung(self._watchdog.late_s))
 
     def _open_requests(self) -> list[_OpenRequest]:

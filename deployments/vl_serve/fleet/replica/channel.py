@@ -70,7 +70,7 @@ class _FrameStream:
 
     async def _run(self, receive: Callable[[int, Any], None]) -> None:
         """Reads and beats until the connection ends."""
-        beating = asyncio.create_task(self._beat())
+        beating = asyncio.create_task(self._send_heartbeats())
         try:
             with contextlib.suppress(OSError, asyncio.IncompleteReadError):
                 while True:
@@ -91,7 +91,7 @@ class _FrameStream:
         for attempt_id, message in pickle.loads(frame):
             receive(attempt_id, message)
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._write([])

@@ -138,7 +138,9 @@ class S3Files:
             try:
                 paths = {each: folder / f"{each.name}.partial" for each in objects}
                 downloads = [
-                    manager.download(self._bucket, self._prefix + each.name, str(path), subscribers=[_Known(each, bar)])
+                    manager.download(
+                        self._bucket, self._prefix + each.name, str(path), subscribers=[_TransferSubscriber(each, bar)]
+                    )
                     for each, path in paths.items()
                 ]
                 for (each, path), download in zip(paths.items(), downloads, strict=True):
@@ -177,7 +179,7 @@ class S3Files:
         )
 
 
-class _Known:
+class _TransferSubscriber:
     """Gives s3transfer what the listing said of a file, and takes its progress."""
 
     def __init__(self, source: S3Object, bar: tqdm) -> None:

@@ -31,7 +31,7 @@ _PATH_OPERATORS, _FILLS = ("m", "l", "c", "v", "y", "re"), ("f", "F", "f*", "B",
 _MOST_FRAME_POINTS, _FRAME_WIDTH = 20, 0.8  # the width is a share of the field's
 
 
-class _Look(enum.Enum):
+class _AppearanceKind(enum.Enum):
     NONE = enum.auto()
     EMPTY = enum.auto()  # as when a program fills in a field and keeps its appearance
     TEXT = enum.auto()
@@ -79,34 +79,34 @@ def _remedy(annotation: Object, regenerates: bool) -> _Remedy | None:
     if not (text := _text(annotation)):
         return None
     look = _look(entry(annotation, "/AP", "/N"))
-    if look is _Look.OUTLINES and _BEYOND_LATIN_1.search(text):
+    if look is _AppearanceKind.OUTLINES and _BEYOND_LATIN_1.search(text):
         return _Remedy.KEEP_OUTLINES
     if annotation.Subtype != Name.Widget:
         return None
     if _IN_NO_CODE_PAGE.search(text) and len(set(text)) <= _MOST_LETTERS and not _flags(annotation) & _PASSWORD:
-        if look is _Look.TEXT:
+        if look is _AppearanceKind.TEXT:
             return _Remedy.KEEP_TEXT if regenerates else None
         return _Remedy.TYPESET if "/Rect" in annotation else None
-    return _Remedy.REGENERATE if look is _Look.EMPTY else None
+    return _Remedy.REGENERATE if look is _AppearanceKind.EMPTY else None
 
 
-def _look(appearance: Object | None) -> _Look:
+def _look(appearance: Object | None) -> _AppearanceKind:
     """A filled shape is taken for a letter unless it is simple and spans the field, as a background or border does."""
     if not isinstance(appearance, Stream):
-        return _Look.NONE
-    box, look = appearance.get("/BBox"), _Look.EMPTY
+        return _AppearanceKind.NONE
+    box, look = appearance.get("/BBox"), _AppearanceKind.EMPTY
     width = pikepdf.Rectangle(box).width if isinstance(box, Array) else 0
     xs: list[float] = []
     for each in pikepdf.parse_content_stream(appearance):
         operator = str(each.operator)
         if operator == "Do" or (operator in TEXT_OPERATORS and any(text.strip(b" ") for text in shown_strings(each))):
-            return _Look.TEXT
+            return _AppearanceKind.TEXT
         if operator in _PATH_OPERATORS:
             numbers = [float(number) for number in each.operands if isinstance(number, int | Decimal)][::2]
             xs += [*numbers[:1], sum(numbers)] if operator == "re" else numbers
         elif operator in (*_FILLS, "S", "s", "n"):
             if operator in _FILLS and xs and (len(xs) > _MOST_FRAME_POINTS or max(xs) - min(xs) < _FRAME_WIDTH * width):
-                look = _Look.OUTLINES
+                look = _AppearanceKind.OUTLINES
             xs = []
     return look
 

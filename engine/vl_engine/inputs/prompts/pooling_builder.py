@@ -87,7 +87,7 @@ class PoolingPromptBuilder(PromptBuilder):
     def __init__(self, settings: EngineSettings, checkpoint: Checkpoint, tokenizer: Tokenizer, **options: Any) -> None:
         assert checkpoint.config.pooling
         if checkpoint.config.pooling.task == "score":
-            settings = settings.but(chat_template=_AS_VLLM_GIVES_THEM + _score_template(settings.chat_template))
+            settings = settings.replace(chat_template=_AS_VLLM_GIVES_THEM + _score_template(settings.chat_template))
         super().__init__(settings, checkpoint, tokenizer, **options)
         self._pooled_id = tokenizer.special_ids[recipe.POOLED_TOKEN]
 

@@ -31,6 +31,7 @@ STAGES = {
     "tensor_parallel": CheckStage("memory", 70),
     # The ways to do less work for the same answers.
     "speculation": CheckStage("savings", 40, "7B"),
+    "fusions": CheckStage("savings", 20),
     "resize": CheckStage("savings", 5),
     # Each kernel beside torch's, and the engine beside transformers.
     "kernel_times": CheckStage("kernels", 25),
@@ -41,4 +42,6 @@ STAGES = {
     # The other model families.
     "qwen3": CheckStage("models", 200),
     "pooling": CheckStage("models", 150),
+    "experts": CheckStage("experts", 300),
+    "qwen3_5": CheckStage("hybrids", 300),
 }

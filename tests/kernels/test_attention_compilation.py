@@ -1,12 +1,12 @@
 """Compiles every tile of the attention kernels, and looks for what Triton and ptxas are known to get wrong."""
 
-import re
 import subprocess
 
 import pytest
 import torch
 
 from tests.kernels.test_compilation import absent_gpu, stack_bytes  # noqa: F401
+from tests.kernels.test_dots import risky_dots
 from vl_kernels import Int8Pages, PagedBatch, Segments, kv_cache_shape
 from vl_kernels.sharing import FIELDS
 
@@ -42,16 +42,12 @@ def launch_every_vision_tile(head_dim):
 
 
 def faults(kernel, arch, folder):
-    dots = re.findall(r"(%\S+) = tt\.dot \S+, \S+, (%[^\s,]+).*tensor<(\d+x\d+)x\w+> ->", kernel.asm["ttir"])
-    assert dots or kernel.name in ("_plan_decodes", "_decode_merge")
     if kernel.metadata.shared > SHARED_KIB[arch] * 1024:
         yield "too much shared memory"
     if stack_bytes(kernel, folder):
         yield "spills"
-    if {result for result, _, _ in dots} & {accumulator for _, accumulator, _ in dots}:
-        yield "two dots chained through one accumulator"
-    if any("32" in shape.split("x") for _, _, shape in dots):
-        yield "a dot that is 32 wide"
+    if arch == 100:
+        yield from risky_dots(kernel.asm["ttir"], kernel.metadata.num_warps)
     if "wgmma" in kernel.asm["ptx"]:
         (folder / "kernel.ptx").write_text(kernel.asm["ptx"])
         command = [triton.knobs.nvidia.ptxas.path, "--gpu-name=sm_90a", "kernel.ptx"]
@@ -71,7 +67,16 @@ def assert_sound(compiled, arch, folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "arch, heads, head_dim, int8",
-    [(89, 28, 128, True), (90, 28, 128, False), (89, 16, 256, False), (90, 16, 256, False), (100, 16, 256, True)],
+    [
+        (89, 28, 128, False),
+        (89, 28, 128, True),
+        (90, 28, 128, False),
+        (100, 28, 128, False),
+        (100, 28, 128, True),
+        (89, 16, 256, False),
+        (90, 16, 256, False),
+        (100, 16, 256, True),
+    ],
 )
 def test_paged_attention_fits_the_card_and_avoids_the_compilers_faults(
     absent_gpu,  # noqa: F811

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from tests.kernels.test_self_test import QWEN_7B
 from vl_kernels import (
     Int8Pages,
     LoraRows,
@@ -19,6 +20,8 @@ from vl_kernels import (
     kv_cache_shape,
     select_kernels,
 )
+from vl_kernels.selection.candidates import KernelTarget
+from vl_kernels.selection.table import OPERATIONS
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.slow
@@ -142,6 +145,28 @@ def test_windows_rotate_as_they_read_without_spills(absent_gpu, arch, head_dim, 
     assert_efficient(compiled, arch, tmp_path)
 
 
+@pytest.mark.parametrize("arch", [90, 120])
+def test_a_dependent_launch_touches_no_memory_before_it_waits(absent_gpu, arch, monkeypatch):
+    compiled = absent_gpu(arch)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: divmod(arch, 10))
+    target = KernelTarget(torch.device("cuda"), torch.bfloat16, QWEN_7B)
+    for name in "rms_norm", "add_rms_norm", "swiglu", "rope_and_cache":
+        (candidate,) = (each for each in OPERATIONS[name].candidates_for(target) if each.name == "triton-pdl")
+        case = next(iter(OPERATIONS[name].cases(target)))
+        case.call(candidate.load(), *case.inputs_on(torch.device("meta")))
+    assert len(compiled) == 4
+    for kernel in compiled.values():
+        before, waits, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert kernel.metadata.launch_pdl and waits and not re.search(r"(ld|st)\.global", before), kernel.name
+
+
+def test_layer_norm_compiles_without_spills(absent_gpu, tmp_path):
+    compiled, empty = absent_gpu(90), Model().empty
+    select_kernels(torch.device("cuda")).add_layer_norm(empty(9, 1152), empty(9, 1152), empty(1152), empty(1152), 1e-6)
+    assert len(compiled) == 1
+    assert_efficient(compiled, 90, tmp_path)
+
+
 def test_float32_fits_the_smallest_shared_memory_and_is_not_rounded_to_tf32(absent_gpu):
     compiled = absent_gpu(89)
     Model(torch.float32).warm_up()
@@ -195,7 +220,7 @@ def test_lora_compiles_once_for_the_7b_without_spills(absent_gpu, arch, tmp_path
     warm = set(compiled)
     for inputs, widths in (3584, (3584, 512, 512)), (3584, (18944, 18944)), (18944, (3584,)), (3584, (152064,)):
         add(inputs, widths, 16, (1, 16, 256, 8192))
-    assert set(compiled) == warm and len(warm) == 4
+    assert set(compiled) == warm and len(warm) == (3 if arch == 100 else 4)
     for kernel in compiled.values():
         assert kernel.metadata.shared <= SHARED_MEMORY[arch] and "mma" in kernel.asm["ptx"], kernel.name
         assert stack_bytes(kernel, tmp_path) == 0, kernel.name

@@ -38,6 +38,19 @@ def test_segments_padded_for_a_graph_give_the_same_rows(target, lengths, bound):
     target.assert_close(out[:real], expected(qkv[:real], lengths))
 
 
+@pytest.mark.parametrize("head_dim", [80, 72, 20])
+def test_windows_are_rotated_before_they_attend(target, head_dim):
+    lengths, angles = (64, 12), 10 * torch.randn(76, head_dim // 2, device=target.device)
+    qkv, segments = (
+        target.random(76, 3, 2, head_dim),
+        Segments(torch.tensor([0, 64, 76], device=target.device), lengths),
+    )
+    turned = torch.complex(*qkv[:, :2].double().chunk(2, dim=-1)) * (1j * angles.double()).exp()[:, None, None]
+    rotated = torch.cat([torch.cat([turned.real, turned.imag], dim=-1).to(qkv.dtype), qkv[:, 2:]], dim=1)
+    out = target.kernels.rotary_attention(qkv, angles.cos(), angles.sin(), segments)
+    target.assert_close(out, expected(rotated, lengths))
+
+
 def test_an_image_of_many_tiles_with_sharp_scores(target):
     qkv = target.random(588, 3, 1, 80)
     qkv[:, 0] *= 3

@@ -55,10 +55,12 @@ class LayerNorm(Module):
 
     def load(self, context: LoadContext) -> None:
         self._weight, self._bias = map(context.read, self.tensors())
+        self._kernels = context.kernels
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else residual.add_(x)
-        return F.layer_norm(total, (self._width,), self._weight, self._bias, self._eps), total
+        if residual is None:
+            return F.layer_norm(x, (self._width,), self._weight, self._bias, self._eps), x
+        return self._kernels.add_layer_norm(x, residual, self._weight, self._bias, self._eps)
 
 
 class HeadNorms(Module):

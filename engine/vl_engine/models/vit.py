@@ -65,9 +65,11 @@ class VisionBlock(Module):
         """Every result replaces `batch.x`, and so frees the one before it."""
         batch.x, batch.residual = self.norm1(batch.x, batch.residual)
         batch.x = self.qkv(batch.x).view(len(batch.x), 3, -1, self._head_dim)
+        segments = batch.windows if self._windowed else batch.frames
         if self._rotary:
-            self._kernels.vision_rope(batch.x, batch.cos, batch.sin)
-        batch.x = self._kernels.vision_attention(batch.x, batch.windows if self._windowed else batch.frames)
+            batch.x = self._kernels.rotary_attention(batch.x, batch.cos, batch.sin, segments)
+        else:
+            batch.x = self._kernels.vision_attention(batch.x, segments)
         batch.x = self.proj(batch.x)
         batch.x, batch.residual = self.norm2(batch.x, batch.residual)
         batch.x = in_row_chunks(self.mlp, batch.x, CHUNK_PATCHES)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from vl_kernels.gpu.tiles import ceil_div
+from vl_kernels.gpu.tiles import ceil_div, narrow_dots_race
 from vl_kernels.lora import LoraRows, LoraStack
 from vl_kernels.shapes import LORA_FEW_TOKENS, LORA_RANK_TILE, LORA_SPLITS
 
@@ -24,11 +24,12 @@ def add_lora(y: Tensor, x: Tensor, stack: LoraStack, rows: LoraRows) -> None:
     if tokens > LORA_FEW_TOKENS:
         tile, warps, splits = 64, 8, 1
     hidden = torch.empty((splits, tokens, hidden_width), dtype=torch.float32, device=x.device)
-    tiles, batch = ceil_div(tokens, tile), (rows.slots, rows.order, stack.ranks, tokens, rank, hidden_width, splits)
-    _shrink[tiles, hidden_width // LORA_RANK_TILE, splits](
-        hidden, x, stack.a, stack.a.stride(0), inputs, *batch, tile, INPUTS, num_warps=warps
+    batch = rows.slots, rows.order, stack.ranks, tokens, rank, hidden_width, splits
+    shrink_tile, shrink_warps = (16, 4) if narrow_dots_race(x.device) else (tile, warps)
+    _shrink[ceil_div(tokens, shrink_tile), hidden_width // LORA_RANK_TILE, splits](
+        hidden, x, stack.a, stack.a.stride(0), inputs, *batch, shrink_tile, INPUTS, num_warps=shrink_warps
     )
-    _expand[tiles, ceil_div(stack.widest, OUTPUTS), hidden_width // rank](
+    _expand[ceil_div(tokens, tile), ceil_div(stack.widest, OUTPUTS), hidden_width // rank](
         y, hidden, stack.b, stack.b.stride(0), outputs, stack.starts, *batch, tile, OUTPUTS, num_warps=warps
     )
 

@@ -5,31 +5,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from vl_kernels.gpu.dependent_launch import await_previous_kernel
 from vl_kernels.gpu.tiles import ceil_div, power_of_two
 
 TILE_ELEMENTS = 4096
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _launch(x, None, weight, eps)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, pdl: bool = False) -> Tensor:
+    return _launch(x, None, weight, eps, pdl)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    return _launch(x, residual, weight, eps), residual
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float, pdl: bool = False) -> tuple[Tensor, Tensor]:
+    return _launch(x, residual, weight, eps, pdl), residual
 
 
-def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def _launch(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, pdl: bool) -> Tensor:
     tokens, width = x.shape
     out = torch.empty_like(x)
     columns = power_of_two(width)
     rows = ceil_div(TILE_ELEMENTS, columns)
-    _rms_norm[(ceil_div(tokens, rows),)](out, x, residual, weight, eps, tokens, width, rows, columns, num_warps=8)
+    _rms_norm[(ceil_div(tokens, rows),)](
+        out, x, residual, weight, eps, tokens, width, rows, columns, pdl, num_warps=8, launch_pdl=pdl
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _rms_norm(out, x, residual, weight, eps, tokens, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _rms_norm(
+    out,
+    x,
+    residual,
+    weight,
+    eps,
+    tokens,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PDL: tl.constexpr,
+):
     """One program normalises ROWS whole rows. Bound by memory."""
+    await_previous_kernel(PDL)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     values = normalised_rows(x, residual, weight, eps, row, tokens, WIDTH, COLUMNS)

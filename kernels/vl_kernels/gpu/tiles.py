@@ -31,7 +31,6 @@ class Tiles:
 
 
 # A load through the page table is two dependent loads, which share the pipeline's stages between them.
-# No tile has 32 keys: see `dot_width`.
 HOPPER = Tiles(
     prefill=(Tile(128, 64, 8, 5), Tile(128, 128, 8, 5)),
     decode=(Tile(16, 64, 4, 5), Tile(16, 16, 2, 5)),
@@ -40,19 +39,25 @@ HOPPER = Tiles(
 )
 # Within the 99 KiB of shared memory of sm_86, sm_89 and sm_120.
 AMPERE = Tiles(
-    prefill=(Tile(128, 16, 8, 5), Tile(64, 64, 8, 5)),
+    prefill=(Tile(128, 32, 8, 5), Tile(64, 64, 8, 5)),
     decode=(Tile(16, 64, 4, 5), Tile(16, 16, 2, 5)),
     image=(Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    wide=Tile(128, 16, 8, 5),
+    wide=Tile(128, 32, 8, 5),
 )
+# sm_120 would spill with 32 keys.
+_FEW_KEYS = Tile(128, 16, 8, 5)
+SM_120 = replace(AMPERE, prefill=(_FEW_KEYS, *AMPERE.prefill[1:]), wide=_FEW_KEYS)
+# It has Hopper's shared memory. No tile of 64 queries or more has under 64 keys: see `narrow_dots_race`.
+DATA_CENTRE_BLACKWELL = replace(HOPPER, prefill=(Tile(128, 64, 8, 5), Tile(64, 64, 8, 5)), image=AMPERE.image)
 # For the decoder's heads of 256, whose sums take twice the registers and whose keys twice the shared memory.
 _LARGE_HEAD_DECODE = (Tile(16, 64, 4, 3), Tile(16, 16, 2, 5))
-LARGE_HEADS = {
-    HOPPER: replace(HOPPER, prefill=(Tile(64, 64, 8, 5),), decode=_LARGE_HEAD_DECODE, wide=Tile(64, 64, 8, 5)),
-    AMPERE: replace(AMPERE, prefill=(Tile(64, 16, 8, 5),), decode=_LARGE_HEAD_DECODE, wide=Tile(64, 16, 8, 5)),
+LARGE_HEAD = {HOPPER: Tile(64, 64, 8, 5), AMPERE: Tile(64, 16, 8, 5), DATA_CENTRE_BLACKWELL: Tile(64, 64, 8, 5)}
+# Widening an 8-bit cache takes registers too, which the other tiles would spill.
+INT8 = {
+    HOPPER: replace(HOPPER, prefill=(Tile(128, 64, 8, 5),)),
+    AMPERE: replace(AMPERE, prefill=(Tile(64, 16, 4, 5),), wide=_FEW_KEYS),
+    DATA_CENTRE_BLACKWELL: replace(DATA_CENTRE_BLACKWELL, prefill=(Tile(128, 64, 8, 5),)),
 }
-# Widening an 8-bit cache takes registers too, which the other prefill tiles would spill.
-INT8_PREFILL = {HOPPER: (Tile(128, 64, 8, 5),), AMPERE: (Tile(64, 16, 4, 5),)}
 # Exact float32 products do not run on tensor cores, and hold their operands in registers.
 _SMALL = Tile(32, 16, 4, 1)
 FLOAT32 = Tiles(prefill=(_SMALL,), decode=(Tile(16, 16, 4, 1),), image=(_SMALL,), wide=_SMALL)
@@ -64,10 +69,20 @@ def tiles_for(device: torch.device, dtype: torch.dtype, int8_kv_cache: bool = Fa
         return HOPPER
     if dtype == torch.float32:
         return FLOAT32
-    tiles = HOPPER if generation(device) == 9 else AMPERE
+    tiles = DATA_CENTRE_BLACKWELL if narrow_dots_race(device) else HOPPER if generation(device) == 9 else AMPERE
     if head_dim > 128:
-        return LARGE_HEADS[tiles]
-    return replace(tiles, prefill=INT8_PREFILL[tiles]) if int8_kv_cache else tiles
+        return replace(tiles, prefill=(LARGE_HEAD[tiles],), decode=_LARGE_HEAD_DECODE, wide=LARGE_HEAD[tiles])
+    if int8_kv_cache:
+        return INT8[tiles]
+    return SM_120 if generation(device) == 12 else tiles
+
+
+def narrow_dots_race(device: torch.device) -> bool:
+    """On data-centre Blackwell, a dot in a loop races if it has up to 32 columns, 64 rows or more, and 4 or 8 warps.
+
+    See triton-lang/triton#9871 and #10590.
+    """
+    return device.type != "cpu" and generation(device) in (10, 11)
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -81,10 +96,7 @@ def power_of_two(count: int) -> int:
 
 
 def dot_width(size: int) -> int:
-    """The side of a tile that holds `size` columns of a dot.
-
-    Never 32: such dots race in a loop on sm_100 (triton-lang/triton#9871 and #10590).
-    """
+    """The side of a tile that holds `size` columns of a dot. Never 32: see `narrow_dots_race`."""
     return 16 if size <= 16 else max(power_of_two(size), 64)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from vl_kernels.attention import WINDOW
 from vl_kernels.batch import Segments
 from vl_kernels.gpu.softmax import score_scale, softmax_step
-from vl_kernels.gpu.tiles import Tile, dot_width, locate_tile, power_of_two, ragged_grid, tiles_for
+from vl_kernels.gpu.tiles import Tile, dot_width, locate_tile, narrow_dots_race, power_of_two, ragged_grid, tiles_for
 
 
 def window_attention(qkv: Tensor, segments: Segments, cos: Tensor | None = None, sin: Tensor | None = None) -> Tensor:
@@ -26,17 +26,18 @@ def full_attention(qkv: Tensor, segments: Segments, tile: Tile | None = None) ->
     tile = tile or tiles_for(qkv.device, qkv.dtype).image[0]
     patches, _, heads, head_dim = qkv.shape
     out, count = qkv.new_empty(patches, heads * head_dim), len(segments.lengths)
+    constants = _constants(heads, head_dim, may_split=not narrow_dots_race(qkv.device))
     _images[ragged_grid(patches, count, tile.queries), heads](
-        out, qkv, segments.starts, count, *_constants(heads, head_dim), tile.queries, tile.keys,
+        out, qkv, segments.starts, count, *constants, tile.queries, tile.keys,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return out
 
 
-def _constants(heads: int, head_dim: int) -> tuple[float, int, int, int, int]:
+def _constants(heads: int, head_dim: int, may_split: bool = True) -> tuple[float, int, int, int, int]:
     """SCALE, HEADS, HEAD_DIM, FRONT and BACK. BACK is 0 for a head that is one tile."""
     half = power_of_two(head_dim) // 2
-    front, back = (half, 16) if half >= 64 and head_dim <= half + 16 else (dot_width(head_dim), 0)
+    front, back = (half, 16) if may_split and half >= 64 and head_dim <= half + 16 else (dot_width(head_dim), 0)
     return score_scale(head_dim), heads, head_dim, front, back
 
 

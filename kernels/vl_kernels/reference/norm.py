@@ -1,4 +1,4 @@
-"""RMSNorm, alone and after a residual add."""
+"""The norms, alone and after a residual add."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,3 +11,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return rms_norm(residual.add_(x), weight, eps), residual
+
+
+def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return F.layer_norm(residual.add_(x), weight.shape, weight, bias, eps), residual

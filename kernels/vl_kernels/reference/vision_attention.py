@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vl_kernels.batch import Segments
+from vl_kernels.reference.rotary import vision_rope
 
 
 def vision_attention(qkv: Tensor, segments: Segments) -> Tensor:
@@ -22,3 +23,8 @@ def vision_attention(qkv: Tensor, segments: Segments) -> Tensor:
     if start < patches:
         outputs.append(qkv.new_zeros((patches - start, heads * head_dim)))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def rotary_windows(qkv: Tensor, segments: Segments, cos: Tensor, sin: Tensor) -> Tensor:
+    vision_rope(qkv, cos, sin)
+    return vision_attention(qkv, segments)

@@ -47,6 +47,17 @@ def window(target: KernelTarget) -> Iterator[KernelCase]:
     yield vision_case("padded windows", target, (20, 0), bound=WINDOW)
 
 
+def rotary_windows(target: KernelTarget) -> Iterator[KernelCase]:
+    def call(patches: int, kernel: Any, qkv: Tensor, segments: Segments, *angles: Tensor) -> NamedTensors:
+        return {"the output": kernel(qkv, segments, *angles)[:patches].unflatten(1, qkv.shape[2:])}
+
+    for case in window(target):
+        qkv, segments = case.inputs
+        qkv[:, 0] /= QUERY_SCALE  # rotated heads are rounded once more, which sharper scores would magnify
+        angles = RandomInputs(target.dtype).cos_and_sin(len(qkv), target.shapes.vision_head_dim)
+        yield KernelCase(case.name, partial(call, int(segments.starts[-1])), (qkv, segments, *angles))
+
+
 def full(target: KernelTarget) -> Iterator[KernelCase]:
     yield vision_case("ragged images", target, (132, 4, 256, 68) if target.platform == "cuda" else (4, 132))
     yield vision_case("padded images", target, (0, 68), bound=2 * WINDOW)

@@ -1,7 +1,7 @@
 """A candidate kernel, and where each backend's candidates can run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -65,7 +65,7 @@ class KernelCandidate:
 
 
 # The candidates of one backend for one operation: none, if the backend is for another platform.
-CandidateSource = Callable[[KernelTarget], list[KernelCandidate]]
+CandidateSource = Callable[[KernelTarget], Iterable[KernelCandidate]]
 
 
 def reference(path: str, capturable: bool = True) -> KernelCandidate:
@@ -88,6 +88,18 @@ def triton(path: str, tiles: str | None = None) -> CandidateSource:
         shapes = target.shapes
         short_list = getattr(tiles_for(target.device, target.dtype, shapes.int8_kv_cache, shapes.head_dim), tiles)
         return [KernelCandidate(f"triton-{tile}", path, True, {"tile": tile}) for tile in short_list]
+
+    return candidates
+
+
+def triton_with_pdl(path: str) -> CandidateSource:
+    """A kernel that takes `pdl`: see gpu/dependent_launch.py. From Hopper on, it is a candidate both ways."""
+
+    def candidates(target: KernelTarget) -> Iterator[KernelCandidate]:
+        for plain in triton(path)(target):
+            yield plain
+            if target.platform == "cuda" and torch.cuda.get_device_capability(target.device) >= (9, 0):
+                yield replace(plain, name="triton-pdl", options={"pdl": True})
 
     return candidates
 

@@ -35,6 +35,16 @@ def add_rms_norm(target: KernelTarget) -> Iterator[KernelCase]:
         yield KernelCase(f"width {width}", call, inputs)
 
 
+def add_layer_norm(target: KernelTarget) -> Iterator[KernelCase]:
+    def call(kernel: Any, x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> NamedTensors:
+        out, total = kernel(x, residual, weight, bias, LARGE_EPS)
+        return {"the output": out, "the sum": total, "the residual": residual}
+
+    random, width = RandomInputs(target.dtype), target.shapes.vision_hidden_size
+    x, residual = random.normal(2, _rows(width), width)
+    yield KernelCase("rows with a mean", call, (x + 1, residual, *random.normal(2, width)))
+
+
 def swiglu(target: KernelTarget) -> Iterator[KernelCase]:
     random = RandomInputs(target.dtype)
     for width in filter(None, (target.shapes.intermediate_size, target.shapes.vision_intermediate_size)):

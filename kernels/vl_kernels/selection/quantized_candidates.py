@@ -13,7 +13,7 @@ WEIGHT_ONLY_TOKENS_CHOICES = (64, 16, 128, 256)
 
 
 def packed(target: KernelTarget) -> list[KernelCandidate]:
-    found = triton("gpu.quantized_linear:PackedLinear")(target)
+    found = list(triton("gpu.quantized_linear:PackedLinear")(target))
     if target.platform != "cuda" or found[0].unavailable:
         return found
     return _with_crossovers(found[0], FUSED_TOKENS_CHOICES)

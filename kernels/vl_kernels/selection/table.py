@@ -38,6 +38,7 @@ from vl_kernels.selection.candidates import (
     torch_library,
     torch_on_cpu,
     triton,
+    triton_with_pdl,
     vendor,
 )
 from vl_kernels.selection.operation import ALL_GRAPHS, DECODER_GRAPHS, VISION_GRAPHS, ChosenKernel, Operation
@@ -66,19 +67,33 @@ class Kernels:
     rms_norm = Operation[Callable[[Tensor, Tensor, float], Tensor]](
         reference("reference.norm:rms_norm"),
         layer_cases.rms_norm,
-        (triton("gpu.norm:rms_norm"), numba("cpu.rows:rms_norm")),
+        (triton_with_pdl("gpu.norm:rms_norm"), numba("cpu.rows:rms_norm")),
+        timing_cases=layer_cases.rms_norm,
+        timed_in_graph=True,
     )
     # (x, residual, weight, eps) -> (rms_norm(residual + x), residual + x). residual is overwritten.
     add_rms_norm = Operation[Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]](
         reference("reference.norm:add_rms_norm"),
         layer_cases.add_rms_norm,
-        (triton("gpu.norm:add_rms_norm"), numba("cpu.rows:add_rms_norm")),
+        (triton_with_pdl("gpu.norm:add_rms_norm"), numba("cpu.rows:add_rms_norm")),
+        timing_cases=layer_cases.add_rms_norm,
+        timed_in_graph=True,
+    )
+    # (x, residual, weight, bias, eps) -> (LayerNorm of residual + x, residual + x). residual is overwritten.
+    add_layer_norm = Operation[Callable[[Tensor, Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]](
+        reference("reference.norm:add_layer_norm"),
+        layer_cases.add_layer_norm,
+        (triton("gpu.layer_norm:add_layer_norm"), torch_on_cpu("reference.norm:add_layer_norm")),
+        graphs=VISION_GRAPHS,
+        needed=lambda target: not target.shapes.vision_intermediate_size,
     )
     # (gate_up [T, 2 I]) -> silu(gate) * up [T, I]. gate_up is overwritten.
     swiglu = Operation[Callable[[Tensor], Tensor]](
         reference("reference.activation:swiglu"),
         layer_cases.swiglu,
-        (triton("gpu.activation:swiglu"), numba("cpu.rows:swiglu")),
+        (triton_with_pdl("gpu.activation:swiglu"), numba("cpu.rows:swiglu")),
+        timing_cases=layer_cases.swiglu,
+        timed_in_graph=True,
     )
     # (x [T, W]) -> GELU of x, in its approximation by tanh. x is overwritten.
     gelu_tanh = Operation[Callable[[Tensor], Tensor]](
@@ -93,7 +108,9 @@ class Kernels:
     rope_and_cache = Operation[Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, QKNorm | None], Tensor]](
         reference("reference.rotary:rope_and_cache", capturable=False),
         layer_cases.rope_and_cache,
-        (triton("gpu.rotary:rope_and_cache"), numba("cpu.rows:rope_and_cache")),
+        (triton_with_pdl("gpu.rotary:rope_and_cache"), numba("cpu.rows:rope_and_cache")),
+        timing_cases=layer_cases.rope_and_cache,
+        timed_in_graph=True,
         graphs=DECODER_GRAPHS,
     )
     # The same for an 8-bit cache, with key_ranges before the norm: float32 [2, KV, D], centres and widths. It stores
@@ -193,6 +210,16 @@ class Kernels:
         graphs=VISION_GRAPHS,
         backends=("triton", "reference"),
     )
+    # (qkv, segments, cos, sin): `vision_rope` and `window_attention` in one pass. Without a kernel for it, those two
+    # serve in turn, so no graph holds its reference.
+    rotary_windows = Operation[Callable[[Tensor, Segments, Tensor, Tensor], Tensor]](
+        reference("reference.vision_attention:rotary_windows"),
+        attention_cases.rotary_windows,
+        (triton("gpu.vision_attention:window_attention"),),
+        graphs=frozenset(),
+        backends=("triton", "reference"),
+        needed=lambda target: target.platform != "cpu",
+    )
     full_attention = Operation[VisionKernel](
         reference("reference.vision_attention:vision_attention", capturable=False),
         attention_cases.full,
@@ -253,6 +280,7 @@ class Kernels:
             setattr(self, name, choice.kernel)
         uncapturable = (OPERATIONS[name].graphs for name, choice in chosen.items() if not choice.capturable)
         self.capturable = ALL_GRAPHS.difference(*uncapturable)
+        self._fuses_rotary = "rotary_windows" in chosen and chosen["rotary_windows"].candidate.backend != "reference"
 
         quantized = {kind: chosen[f"{kind}_linear"] for kind in get_args(WeightKind) if f"{kind}_linear" in chosen}
         # By the kind of weight. If it is empty, a quantised matrix is dequantised as it is loaded.
@@ -279,6 +307,13 @@ class Kernels:
     def vision_attention(self, qkv: Tensor, segments: Segments) -> Tensor:
         """qkv [P, 3, H, D] -> [P, H D]"""
         return attention.vision_attention(self.window_attention, self.full_attention, qkv, segments)
+
+    def rotary_attention(self, qkv: Tensor, cos: Tensor, sin: Tensor, segments: Segments) -> Tensor:
+        """`vision_attention` after `vision_rope`. qkv is overwritten."""
+        if self._fuses_rotary and segments.longest <= attention.WINDOW:
+            return self.rotary_windows(qkv, segments, cos, sin)
+        self.vision_rope(qkv, cos, sin)
+        return self.vision_attention(qkv, segments)
 
 
 OPERATIONS: dict[str, Operation[Any]] = {

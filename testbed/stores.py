@@ -119,8 +119,17 @@ class LoopbackHub(LoopbackStore):
     """The repository "someone/model". Its branch `main` is the last that was published."""
 
     def __init__(self):
-        self.commits = {}
+        self.commits, self._xet_store, self._xet_hashes = {}, None, {}
         super().__init__()
+
+    def serve_through_xet(self, content, folder):
+        """Clients then get the file with this content from hf_xet, as they get the real hub's weights."""
+        import hf_xet
+
+        self._xet_store = f"local://{folder}"
+        with hf_xet.XetSession().new_upload_commit(endpoint=self._xet_store) as commit:
+            upload = commit.start_upload_bytes(content)
+        self._xet_hashes[content] = upload.result().xet_info.hash
 
     def publish(self, files):
         commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
@@ -128,6 +137,9 @@ class LoopbackHub(LoopbackStore):
         return commit
 
     def answer(self, request, path, query):
+        if path == "/xet-token":
+            token = {"X-Xet-Access-Token": "fake", "X-Xet-Token-Expiration": 2**40}
+            return 200, {"X-Xet-Cas-Url": self._xet_store, **token}, b""
         found = re.fullmatch(r"(?:/api/models)?/someone/model(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not found:
             return 404, {"X-Error-Code": "RepoNotFound"}, b""
@@ -137,6 +149,9 @@ class LoopbackHub(LoopbackStore):
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         digests = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
         if kind == "resolve":
-            return 200, {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}, files[name]
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{digests[name]}"'}
+            if xet_hash := self._xet_hashes.get(files[name]):
+                headers |= {"X-Xet-Hash": xet_hash, "X-Xet-Refresh-Route": f"{self.url}/xet-token"}
+            return 200, headers, files[name]
         tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": digests[name]} for name in files]
         return 200, {}, json.dumps(tree if kind == "tree" else {"id": "someone/model", "sha": commit}).encode()

@@ -22,12 +22,16 @@ def is_transient_status(status: int) -> bool:
 
 @dataclass(frozen=True)
 class Retry:
-    """An error that is not transient is raised at once, and a transient one `seconds` after the first failure."""
+    """An error that is not transient is raised at once, and a transient one `seconds` after the outage began.
+
+    An attempt that increases `progress` before it fails has met a new outage: the time and the pauses start again.
+    """
 
     action: str  # for the log: "Could not {action}"
     is_transient: Callable[[Exception], bool]
     seconds: float
     longest_pause_s: float = math.inf  # below LONGEST_PAUSE_S, for a call that someone is waiting for
+    progress: Callable[[], int] = lambda: 0
 
     def call(self, attempt: Callable[[], _Result], sleep: Callable[[float], object] = time.sleep) -> _Result:
         backoff = _Backoff(self)
@@ -50,9 +54,12 @@ class _Backoff:
     def __init__(self, retry: Retry) -> None:
         self._retry, self._pause_s = retry, FIRST_PAUSE_S
         self._deadline: float | None = None
+        self._progress = 0
 
     def pause_after(self, error: Exception) -> float:
         """How long to wait before the next attempt. Raises the error if there is to be none."""
+        if (progress := self._retry.progress()) > self._progress:
+            self._progress, self._deadline, self._pause_s = progress, None, FIRST_PAUSE_S
         now, first = time.monotonic(), self._deadline is None
         if self._deadline is None:
             self._deadline = now + self._retry.seconds

@@ -4,13 +4,16 @@ import itertools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from huggingface_hub import constants, file_download
 
 from testbed.stores import files_in
 from vl_engine import LLM, SamplingParams, retry
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER, Checkpoint
 from vl_engine.checkpoints.remote import s3
+from vl_engine.checkpoints.remote.hub import HubFiles
 from vl_engine.demo.drawings import example
 from vl_engine.errors import StartupError
 
@@ -41,6 +44,16 @@ def test_pauses_double_up_to_a_limit_and_end_at_the_deadline(monkeypatch):
     assert sum(pauses) == pytest.approx(2)
     for number, pause_s in enumerate(pauses[:-1]):
         assert 0.5 <= pause_s / min(retry.FIRST_PAUSE_S * 2**number, retry.LONGEST_PAUSE_S) <= 1
+
+
+def test_the_time_and_the_pauses_start_again_after_an_attempt_that_got_further(monkeypatch):
+    pauses = []
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": lambda: sum(pauses)}))
+    with pytest.raises(ZeroDivisionError):
+        further_once = retry.Retry("divide", lambda error: True, 2, progress=lambda: int(len(pauses) >= 30))
+        further_once.call(lambda: 1 / 0, pauses.append)
+    assert pauses[30] <= retry.FIRST_PAUSE_S < retry.LONGEST_PAUSE_S / 2 <= pauses[29]
+    assert sum(pauses[30:]) == pytest.approx(2)
 
 
 def test_weights_come_whole_from_a_bucket_that_fails_two_requests_in_three(bucket):
@@ -137,6 +150,60 @@ def test_an_outage_of_the_hub_is_waited_out(hub, fault, caplog):
     hub.fault = lambda request: next(faults, None) if "/tree/" not in request.path else None
     assert weights_of(Checkpoint("someone/model")) == WEIGHTS
     assert "Could not download someone/model" in caplog.text
+
+
+def test_outages_between_a_model_s_files_do_not_add_up(hub, monkeypatch):
+    """Each attempt gets one more file, and each pause takes longer than the whole limit."""
+    shards = {f"{number}.shard": bytes([number]) for number in range(4)}
+    hub.publish(shards)
+    failures = []
+
+    def fail_after_the_next_file(request):
+        name = request.path.rpartition("/")[2]
+        return 503 if name in shards and shards[name][0] > len(failures) else None
+
+    def clock():
+        failures.append(None)
+        return 100.0 * len(failures)
+
+    hub.fault = fail_after_the_next_file
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"monotonic": clock}))
+    monkeypatch.setattr("huggingface_hub.utils._http.time", type("Clock", (), {"sleep": lambda seconds: None}))
+    assert files_in(HubFiles("someone/model", None, None, retry_s=60).fetch(["*"])) == shards
+    assert len(failures) == 3
+
+
+@pytest.fixture
+def xet_hub(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    hub.serve_through_xet(WEIGHTS, tmp_path / "store")
+    return hub
+
+
+def test_weights_come_through_xet(xet_hub):
+    assert weights_of(Checkpoint("someone/model")) == WEIGHTS and weight_reads(xet_hub) == []
+
+
+def test_a_disk_that_fills_under_xet_fails_at_once(xet_hub, monkeypatch):
+    download, attempts = file_download.xet_get, []
+
+    def download_to_a_full_disk(*, incomplete_path, **arguments):
+        attempts.append(incomplete_path)
+        download(incomplete_path=Path("/dev/full"), **arguments)
+
+    monkeypatch.setattr(file_download, "xet_get", download_to_a_full_disk)
+    with pytest.raises(
+        StartupError, match=r"Cannot keep someone/model in .*hub: No space left on device\. download_dir"
+    ):
+        Checkpoint("someone/model", retry_s=5).weight_files()
+    assert len(attempts) == 1
+
+
+def test_a_cache_that_cannot_be_made_fails_at_once(hub):
+    with pytest.raises(StartupError, match="Cannot keep someone/model in /dev/null: Not a directory"):
+        Checkpoint("someone/model", download_dir="/dev/null", retry_s=5)
+    assert len([each for each in hub.requests if "/tree/" in each.path]) <= 1
 
 
 def test_an_outage_that_outlasts_the_limit_is_reported(hub):

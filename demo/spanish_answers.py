@@ -1,10 +1,9 @@
 """What the demo's adapter should answer."""
 
-from pathlib import Path
-
+from vl_engine.checkpoints.checkpoint import EMBEDDED
 from vl_engine.demo.drawings import Example
 
-FOLDER = Path(__file__).with_name("spanish")
+FOLDER = EMBEDDED["demo/spanish"]
 COLOURS = {
     "red": "Rojo.",
     "orange": "Naranja.",

@@ -2,31 +2,26 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
 
 from benchmarks.gpu_check.runner import ROOT
 from benchmarks.gpu_check.stages import STAGES
+from testbed.environments import REQUIREMENTS, find_python, oldest_allowed, virtual_environment
 
-ENVIRONMENT = ROOT / ".tools" / "oldest-versions"
-# None of the service's libraries is among them, nor Numba.
-PACKAGES = "torch==2.11.0", "torchvision", "triton==3.6.0", "transformers==5.17.*", "peft", "pytest", "hypothesis"
+PACKAGES = "torch", "torchvision", "triton", "transformers", "peft"  # none of the service's libraries, nor Numba
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def oldest_python():
-    """The first use downloads about 3 GB, since PyPI's torch needs CUDA's libraries even on a CPU."""
-    python = ENVIRONMENT / "bin" / "python"
-    if not python.exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("needs micromamba, to install Python 3.12")
-        create = ["micromamba", "create", "-q", "-y", "-p", ENVIRONMENT, "-c", "conda-forge", "python=3.12", "pip"]
-        subprocess.run(create, check=True)
-    subprocess.run([python, "-I", "-m", "pip", "install", "--quiet", "--no-compile", *PACKAGES], check=True)
-    return python
+    """Its packages are links to the same files as those of the oldest install in test_install.py."""
+    if not (python := find_python("3.12")):
+        pytest.skip("needs Python 3.12, or micromamba to install it")
+    pins = oldest_allowed(REQUIREMENTS)
+    with virtual_environment(python, [*(pins[name] for name in PACKAGES), "pytest", "hypothesis"]) as folder:
+        yield folder / "python"
 
 
 def test_every_stage_passes(oldest_python, tmp_path):

@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
+from importlib.metadata import metadata
 
 from vl_engine.config.declaration import all_problems
 from vl_engine.credentials import without_credentials
@@ -27,8 +27,9 @@ _INTERRUPTED = 130
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Reports all problems at once. An unknown or refused flag ends the program; bad values raise StartupError."""
-    parser = argparse.ArgumentParser(prog="vl-serve", description="Serves vision-language models.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=version("vl-serve"))
+    package = metadata("vl-serve")
+    parser = argparse.ArgumentParser(prog="vl-serve", description=f"{package['Summary']}.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=package["Version"])
     commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
     parsers = {
         name: commands.add_parser(name, help=help, description=help, allow_abbrev=False)

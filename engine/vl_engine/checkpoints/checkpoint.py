@@ -23,6 +23,7 @@ from vl_engine.models.registry import family_of, parse_config
 from vl_engine.sampling_params import NEUTRAL
 
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "checkpoint"
+EMBEDDED = {"demo": DEMO_FOLDER, "demo/spanish": DEMO_FOLDER.with_name("spanish")}  # the model and its adapter
 RECIPE_FILE = "recipe.yaml"  # in which llm-compressor lists what it did
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be sharded
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", RECIPE_FILE)
@@ -32,7 +33,12 @@ _RETRY_S = 60.0
 
 def is_remote(model: str) -> bool:
     """Whether `model` names a checkpoint on the hub or in S3, and not a path."""
-    return not (model == "demo" or model.startswith((".", "/", "~")) or Path(model).exists())
+    return not (model in EMBEDDED or model.startswith((".", "/", "~")) or Path(model).exists())
+
+
+def local_folder(source: str) -> Path:
+    """Where a model or an adapter is that is not remote."""
+    return EMBEDDED.get(source) or Path(source).expanduser()
 
 
 class Checkpoint:
@@ -60,7 +66,7 @@ class Checkpoint:
             self.folder = self._remote.fetch(_SMALL_FILES)
             self.revision = self.folder.name
         else:
-            self.folder = DEMO_FOLDER if model == "demo" else Path(model).expanduser()
+            self.folder = local_folder(model)
             if not self.folder.is_dir():
                 raise StartupError(f"{model} is not a folder.")
         self.tokenizer_folder = self.image_processor_folder = self._template_folder = self.folder

@@ -1,1 +1,1 @@
-"""A tiny checkpoint that knows only drawn shapes, and drawings to ask it about."""
+"""A tiny checkpoint that knows only drawn shapes, an adapter for it, and drawings to ask it about."""

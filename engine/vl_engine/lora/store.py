@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote
+from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote, local_folder
 from vl_engine.checkpoints.peft_format.config import CONFIG_FILE, SIDE_FILES, WEIGHT_FILES, AdapterConfig, AdapterError
 from vl_engine.checkpoints.remote.hub import HubFiles
 from vl_engine.checkpoints.remote.s3 import S3Files
@@ -118,7 +118,7 @@ def adapter_folder(source: str, settings: EngineSettings, files: tuple[str, ...]
         # A listed adapter is as needed as the model. For any other, a caller is waiting.
         retry_s = settings.download_retry_s if source in settings.lora_modules.values() else None
         return remote(source, None, settings.download_dir, retry_s or _RETRY_S).fetch(files)
-    if not (folder := Path(source).expanduser()).is_dir():
+    if not (folder := local_folder(source)).is_dir():
         raise AdapterError(f"is not at {source}, which is no folder")
     return folder
 

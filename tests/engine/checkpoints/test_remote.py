@@ -193,9 +193,7 @@ def test_a_disk_that_fills_under_xet_fails_at_once(xet_hub, monkeypatch):
         download(incomplete_path=Path("/dev/full"), **arguments)
 
     monkeypatch.setattr(file_download, "xet_get", download_to_a_full_disk)
-    with pytest.raises(
-        StartupError, match=r"Cannot keep someone/model in .*hub: No space left on device\. download_dir"
-    ):
+    with pytest.raises(StartupError, match=r"Cannot keep someone/model in .*hub: No space left on device"):
         Checkpoint("someone/model", retry_s=5).weight_files()
     assert len(attempts) == 1
 

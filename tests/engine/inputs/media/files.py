@@ -86,6 +86,13 @@ def encoded(frames, format="mp4", codec="libx264", rate=30, times=None, turn=Non
     return file.getvalue()
 
 
+def video_with_a_latin_1_tag(frames):
+    """Older cameras and editors write tags that are not UTF-8."""
+    video = encoded(frames, "matroska", rate=2)
+    assert b"Lavf" in video
+    return video.replace(b"Lavf", b"Lav\xe9")
+
+
 def gif(frames, milliseconds):
     first, *rest = map(Image.fromarray, frames)
     return saved(first, "GIF", save_all=True, append_images=rest, duration=milliseconds)

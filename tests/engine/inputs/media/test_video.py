@@ -23,6 +23,7 @@ from tests.engine.inputs.media.files import (
     quadrant_colours,
     quadrants,
     saved,
+    video_with_a_latin_1_tag,
 )
 from tests.engine.inputs.shorthand import as_url, builder, chat, media, processor, refused, user, video_part
 from vl_engine import RequestError
@@ -88,6 +89,10 @@ def test_a_gif_is_a_video_too():
 
 def test_one_frame_is_repeated_to_make_a_pair():
     assert frame_numbers(media(video_part(clip(count=1))).source.load()) == [0, 0]
+
+
+def test_a_tag_need_not_be_utf_8():
+    assert frame_numbers(media(video_part(video_with_a_latin_1_tag(numbered_frames(4)))).source.load()) == [0, 1, 2, 3]
 
 
 def test_a_variable_rate_is_sampled_by_time():

@@ -68,9 +68,8 @@ def virtual_environment(python: Path, requirements: Sequence[str | Path]) -> Ite
 
 def _pip_indexes() -> dict[str, str]:
     """pip's indexes and certificate as uv's variables, since uv reads none of pip's configuration."""
-    configured = dict(
-        line.split("=", 1) for line in output_of(sys.executable, "-m", "pip", "config", "list").splitlines()
-    )
+    listing = output_of(sys.executable, "-m", "pip", "config", "list")
+    configured = dict(line.split("=", 1) for line in listing.splitlines())
     return {
         variable: " ".join(ast.literal_eval(value).split())
         for section in ("global", "install", ":env:")  # the last wins

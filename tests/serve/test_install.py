@@ -1,7 +1,6 @@
 """The distribution: what it declares, and what it does once it is installed outside the checkout."""
 
 import contextlib
-import itertools
 import json
 import shutil
 import subprocess
@@ -33,7 +32,6 @@ from tests.serve.servers import Api
 from vl_engine.demo.drawings import example, pdf_pages, write_pdf
 from vl_engine.models.registry import FAMILIES
 
-INSTALLS = list(itertools.product(("oldest", "newest"), ("3.11", "3.12")))
 PACKAGES = "kernels/vl_kernels", "engine/vl_engine", "deployments/vl_serve"
 
 
@@ -93,16 +91,17 @@ def test_pip_installs_from_a_git_url(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def installed(wheel):
+def installed(wheel, request):
     """The future `bin` folder of each install, or None without its Python. They download while the first is tested."""
 
-    def install(versions, python_version):
+    def install(versions, python):
         pins = oldest_allowed(PROJECT["dependencies"]).values() if versions == "oldest" else ()
-        python = find_python(python_version)
-        return python and stack.enter_context(virtual_environment(python, [wheel, *pins]))
+        found = find_python(python)
+        return found and stack.enter_context(virtual_environment(found, [wheel, *pins]))
 
+    selected = [item.callspec.params for item in request.session.items if "installed" in item.fixturenames]
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(2) as pool:
-        yield {each: pool.submit(install, *each) for each in INSTALLS}
+        yield {(each["versions"], each["python"]): pool.submit(install, **each) for each in selected}
 
 
 def asking(question, part):
@@ -110,7 +109,8 @@ def asking(question, part):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("versions", "python"), INSTALLS)
+@pytest.mark.parametrize("versions", ["oldest", "newest"])
+@pytest.mark.parametrize("python", ["3.11", "3.12"])
 def test_an_installed_copy_answers_about_a_picture_a_pdf_and_a_video(installed, versions, python, tmp_path):
     if not (folder := installed[versions, python].result()):
         pytest.skip(f"needs Python {python}, or micromamba to install it")

@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from vl_engine.structured.patterns import OTHER_FORMATS, STANDARD_FORMATS, supported_regex
-from vl_engine.structured.schema import ExpansionBudget, listed, mapping, required, with_inner_schemas
+from vl_engine.structured.schema import (
+    ExpansionBudget,
+    listed,
+    mapping,
+    required,
+    with_inner_schemas,
+    with_required_tags,
+)
 from vl_engine.structured.variants import TYPES, SchemaReader
 
 Node = dict[str, Any]
@@ -33,12 +40,18 @@ def _is_at_most(value: Any, most: int) -> bool:
     return isinstance(value, int) and value <= most
 
 
+def _lacks(kind: str, node: Node) -> bool:
+    return "type" in node and kind not in listed(node, "type")
+
+
 # Whether a keyword constrains nothing, from its value and its schema.
 _IS_IDLE: dict[str, Callable[[Any, Node], bool]] = {
-    "uniqueItems": lambda value, node: not value or _is_at_most(node.get("maxItems"), 1),
+    "uniqueItems": lambda value, node: not value or _is_at_most(node.get("maxItems"), 1) or _lacks("array", node),
+    "propertyNames": lambda _, node: _lacks("object", node),
     "minProperties": lambda value, node: _is_at_most(value, len(set(required(node)))),
     "contains": lambda _, node: node.get("minContains") == 0 and "maxContains" not in node,
     "if": lambda _, node: _is_open(node.get("then", True)) and _is_open(node.get("else", True)),
+    "discriminator": lambda *_: True,  # once its tag is required; llguidance takes it beside no recursive reference
     "not": lambda value, _: value is False,
     "unevaluatedProperties": lambda value, node: _is_open(value) or "additionalProperties" in node,
     "unevaluatedItems": lambda value, node: _is_open(value) or isinstance(node.get("items"), Mapping | bool),
@@ -50,6 +63,7 @@ _IS_IDLE: dict[str, Callable[[Any, Node], bool]] = {
 
 def supported(schema: Mapping[str, Any], budget: ExpansionBudget) -> Node:
     """A copy that llguidance can enforce. A ValueError names what has no equivalent, and what to write instead."""
+    schema = with_required_tags(schema, budget)
     reader = SchemaReader(schema, budget)
 
     def rewrite(original: Any) -> Any:
@@ -63,6 +77,8 @@ def supported(schema: Mapping[str, Any], budget: ExpansionBudget) -> Node:
             node["additionalProperties"] = node.pop("unevaluatedProperties")
         if "oneOf" in node and reader.are_exclusive(listed(node, "oneOf")):
             _add(node, "anyOf", node.pop("oneOf"))
+        if node.get("nullable") is True and "type" in node and _lacks("null", node):  # as OpenAPI 3.0 writes it
+            node["type"] = [*listed(node, "type"), "null"]
         _rewrite_format(node)
         _rewrite_not(node)
         _rewrite_names(node, reader)

@@ -10,7 +10,7 @@ ANY_TEXT = "(?s:.*)"
 _TOKEN = re.compile(r"\\.|\[\^?(?:\\.|[^\]\\])*+\]|\(\?<?[=!]|.", re.DOTALL)
 _LOOKAROUNDS = frozenset({"(?=", "(?!", "(?<=", "(?<!", r"\b", r"\B"})
 _ESCAPE = re.compile(r"\\.|\[", re.DOTALL)
-_DIGITS = {r"\d": "[0-9]", r"\D": "[^0-9]"}
+_RESPELLED = {r"\d": "[0-9]", r"\D": "[^0-9]", r"\A": "^", r"\Z": "$", r"\z": "$"}
 _IN_CLASS = {r"\d": "0-9", r"\D": "[^0-9]", "[": r"\["}
 
 _HEX = "[0-9a-fA-F]"
@@ -68,9 +68,11 @@ OTHER_FORMATS = {
 def supported_regex(pattern: str, budget: ExpansionBudget) -> str:
     """The same pattern with ASCII's digits alone and without lookaheads, or ValueError. It may match a part."""
     tokens = _TOKEN.findall(pattern)
+    if "]" not in tokens:  # JavaScript's class of all characters, unless it begins Python's [^]abc]
+        tokens = [r"[\s\S]" if token == "[^]" else token for token in tokens]
     if _LOOKAROUNDS.isdisjoint(tokens):
-        return "".join(map(_with_ascii_digits, tokens))
-    return f"^{_rewritten(pattern, budget)}$"
+        return "".join(map(_respelled, tokens))
+    return f"^{_rewritten(''.join(tokens), budget)}$"
 
 
 def whole_regex(pattern: str, budget: ExpansionBudget) -> str:
@@ -100,7 +102,7 @@ def _rewritten(pattern: str, budget: ExpansionBudget) -> str:
     return budget.patterns[pattern]
 
 
-def _with_ascii_digits(token: str) -> str:
+def _respelled(token: str) -> str:
     if token.startswith("[") and "[:" not in token:  # not one of Rust's named classes
         return "[" + _ESCAPE.sub(lambda escape: _IN_CLASS.get(escape[0], escape[0]), token[1:])
-    return _DIGITS.get(token, token)
+    return _RESPELLED.get(token, token)

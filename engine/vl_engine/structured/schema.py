@@ -61,6 +61,44 @@ def standalone(root: Mapping[str, Any], node: Mapping[str, Any], budget: Expansi
     return copy(node) | {"$defs": definitions}
 
 
+def with_required_tags(root: Mapping[str, Any], budget: ExpansionBudget) -> dict[str, Any]:
+    """A copy in which each alternative of a `oneOf` requires the property that its `discriminator` names.
+
+    pydantic leaves one that has a default out of `required`, and yet refuses a value without it.
+    """
+    names: dict[tuple[str, ...], str] = {}  # in $defs, by reference and tags
+    definitions: dict[str, Any] = {}
+
+    def copy(node: Any, tags: tuple[str, ...] = ()) -> Any:
+        if not isinstance(node, Mapping):
+            return node
+        own = with_inner_schemas({key: node[key] for key in node if key != "oneOf"}, copy, copy)
+        if "oneOf" in node:
+            if isinstance(tag := mapping(node, "discriminator").get("propertyName"), str) and tag not in tags:
+                tags = (*tags, tag)
+            return own | {"oneOf": [copy(each, tags) for each in listed(node, "oneOf")]}
+        is_reference = isinstance(target := target_of(root, node), Mapping)
+        if not (missing := [tag for tag in tags if tag not in required(target if is_reference else node)]):
+            return own
+        if not is_reference:
+            return own | {"required": [*required(node), *missing]}
+        # llguidance takes no keyword beside a reference that is recursive, so the target is copied.
+        if (key := (node["$ref"], *tags)) not in names:
+            name = names[key] = f"tagged-part-{len(names)}"
+            definitions[name] = copy(_as_part(target, budget), tags)
+        return own | {"$ref": f"#/$defs/{names[key]}"}
+
+    schema = copy(root)
+    return schema | {"$defs": {**mapping(schema, "$defs"), **definitions}} if definitions else schema
+
+
+def _as_part(target: Mapping[str, Any], budget: ExpansionBudget) -> dict[str, Any]:
+    """A reference's target, to be defined once more."""
+    part = {key: value for key, value in target.items() if key not in _OF_THE_ROOT}
+    budget.spend(len(json.dumps(part, ensure_ascii=False)))
+    return part
+
+
 def most_optional_properties(schema: Any) -> int:
     """The longest run of optional properties in any of the schema's objects."""
     most, waiting = 0, [schema]
@@ -121,9 +159,7 @@ class _SchemaCloser:
             reference = node["$ref"]
             if reference not in self._open_names:
                 name = self._open_names[reference] = f"open-part-{len(self._open_names)}"
-                own = {key: value for key, value in target.items() if key not in _OF_THE_ROOT}
-                self._budget.spend(len(json.dumps(own, ensure_ascii=False)))
-                self._open_copies[name] = self._open(own)
+                self._open_copies[name] = self._open(_as_part(target, self._budget))
             copy["$ref"] = f"#/$defs/{self._open_names[reference]}"
         return copy
 

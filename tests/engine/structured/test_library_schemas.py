@@ -3,8 +3,10 @@
 import itertools
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.engine.inputs.shorthand import refused
@@ -43,6 +45,8 @@ PETS = {"oneOf": [{"$ref": "#/$defs/cat"}, {"$ref": "#/$defs/dog"}], "$defs": {"
         (record(TEXT | {"pattern": "^[ab]+$"}), RECORDS),
         (record({"maxLength": 1}), RECORDS),
         ({"type": "array", "uniqueItems": False}, [[1, 1], 1]),
+        (TEXT | {"uniqueItems": True, "propertyNames": {"not": TEXT}}, ["aa", [1]]),
+        (TEXT | {"pattern": r"\A[ab]+\Z"}, ["ab", "abc", "cab"]),
         ({"anyOf": [{"not": {}}, TEXT]}, ["a", 1]),
         ({"not": {"type": "null"}, "dependentRequired": {}}, [None, 1.5]),
         ({"properties": {"uniqueItems": INTEGER}, "unevaluatedProperties": False}, [{"uniqueItems": 1}, {"a": 1}]),
@@ -57,6 +61,42 @@ def test_exactly_the_values_that_fit_are_allowed(schema, values):
     texts = [json.dumps(value, ensure_ascii=False) for value in values]
     assert [allows(StructuredOutputsParams(json=schema), text) for text in texts] == expected
     assert len(set(expected)) == 2
+
+
+class Leaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+    colour: Literal["green"] = "green"
+
+
+class DryLeaf(pydantic.BaseModel):
+    kind: Literal["leaf"] = "leaf"
+    colour: Literal["brown"] = "brown"
+
+
+class Branch(pydantic.BaseModel):
+    kind: Literal["branch"] = "branch"
+    parts: list["Part"]
+    first: Leaf | None = None
+
+
+Part = Annotated[Annotated[Leaf | DryLeaf, pydantic.Discriminator("colour")] | Branch, pydantic.Discriminator("kind")]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_discriminated_union_whose_tags_have_defaults_allows_what_pydantic_does(strict):
+    adapter, leaf = pydantic.TypeAdapter(Part), {"kind": "leaf", "colour": "brown"}
+    params = StructuredOutputsParams(json=adapter.json_schema(), disable_additional_properties=strict)
+    for value in leaf, {"kind": "branch", "parts": [leaf, {"kind": "branch", "parts": []}], "first": {}}:
+        assert adapter.validate_python(value) and allows(params, json.dumps(value))
+    for value in {}, {"kind": "leaf"}, {"parts": []}, {"kind": "branch", "parts": [{"colour": "green"}]}:
+        assert not allows(params, json.dumps(value))
+        with pytest.raises(pydantic.ValidationError):
+            adapter.validate_python(value)
+
+
+def test_openapis_nullable_and_javascripts_class_of_all_characters():
+    params = StructuredOutputsParams(json=TEXT | {"nullable": True, "pattern": "^a[^]$"})
+    assert [allows(params, json.dumps(value)) for value in (None, "a\n", "a", 1)] == [True, True, False, False]
 
 
 def test_a_uuids_version_is_enforced():

@@ -78,7 +78,7 @@ def select(args: argparse.Namespace) -> list[Case]:
         for workload in WORKLOADS
         if matches(workload.name, args.workloads) and not matches(workload.name, args.skip)
         if args.pages or not workload.reads_pages
-        for interface in args.interfaces or workload.interfaces
+        for interface in (workload.interfaces if workload.pools else args.interfaces or workload.interfaces)
         if not (interface == "batch" and (workload.cached or workload.grown))  # a job begins with empty caches
     ]
 

@@ -37,9 +37,12 @@ class Checkpoints:
 
     def _write(self, folder: Path, name: str) -> Path:
         from benchmarks.checkpoint import BUILDERS
+        from testbed.standins.pooling import as_embedding_model
 
         if name.endswith("-awq"):
             return write_awq(folder, self._checkpoint(name.removesuffix("-awq")))
+        if name.endswith("-embed"):
+            return as_embedding_model(self._checkpoint(name.removesuffix("-embed")), folder)
         if not self.reference_files:
             raise SystemExit(f"{self.folder} has no checkpoint named {name}. Give --reference-files to write it.")
         return BUILDERS[name](folder, self.reference_files)

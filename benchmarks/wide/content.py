@@ -1,4 +1,4 @@
-"""A round's chat requests. Every system gets the same ones, and no cache or earlier answer can help with them."""
+"""A round's requests. Every system gets the same ones, and no cache or earlier answer can help with them."""
 
 import base64
 import functools
@@ -20,6 +20,7 @@ from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
 from vl_engine.inputs.media.documents import open_document, render_page
 from vl_engine.inputs.media.loader import MediaLoader
+from vl_engine.models.pooling import EMBED_INSTRUCTION
 from vl_serve.bench.workloads import WORDS, Body, random_jpeg
 
 SERVED_NAME = "model"
@@ -43,6 +44,9 @@ def requests(workload: Workload, round_name: str, pages: Sequence[Path], png_mod
             content.insert(0, _png_part(pages[index], png_model, salt) if png_model else _pdf_part(pages[index]))
         elif media:
             content.insert(0, _GENERATED[media.kind](shared, media))
+        if workload.pools:
+            bodies.append({"model": SERVED_NAME, "cache_salt": salt} | _pooling_fields(workload, content[0], rng))
+            continue
         body = {
             "model": adapter_name(index % workload.setup.adapters) if workload.setup.adapters else SERVED_NAME,
             "messages": [{"role": "user", "content": content}],
@@ -69,6 +73,15 @@ def requests(workload: Workload, round_name: str, pages: Sequence[Path], png_mod
 def has_text_layer(page: Path) -> bool:
     with pypdfium2.PdfDocument(page) as pdf:
         return bool(pdf[0].get_textpage().get_text_bounded().strip())
+
+
+def _pooling_fields(workload: Workload, image: Body, rng: random.Random) -> Body:
+    """In vLLM's forms, with what makes it write Qwen's prompts."""
+    if workload.documents:
+        documents = [_words(rng, int(workload.prompt)) for _ in range(workload.documents)]
+        return {"query": {"content": [image]}, "documents": documents}
+    messages = [{"role": "system", "content": EMBED_INSTRUCTION}, {"role": "user", "content": [image]}]
+    return {"messages": messages, "add_generation_prompt": True, "add_special_tokens": True}
 
 
 def _words(rng: random.Random, count: int) -> str:

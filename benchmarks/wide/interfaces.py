@@ -1,4 +1,4 @@
-"""Sends chat requests through each interface that users call, and times the answers."""
+"""Sends requests through each interface that users call, and times the answers."""
 
 import asyncio
 import json
@@ -19,6 +19,7 @@ from benchmarks.wide.systems import Launch
 from vl_serve.bench.workloads import Body
 
 TIMEOUT_S = 1800  # for a start, a request or a batch job
+_VALUES_KEPT = 32  # of a vector, by which the systems' results can be compared
 
 Timed = tuple[float, list[Answer]]  # the seconds from the first request to the end of the last answer
 
@@ -29,7 +30,7 @@ class NoAnswerError(Exception):
 
 @contextmanager
 def running(launch: Launch, interface: str, log: Path) -> Iterator[RunningService]:
-    """The process behind `chat`, `responses` or `llm`, once it is ready."""
+    """The process behind an interface other than `batch`, once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with _logged([*(launch.llm if interface == "llm" else launch.serve), "--port", str(port)], launch, log) as service:
@@ -64,7 +65,7 @@ def ask(url: str, interface: str, bodies: Sequence[Body], concurrency: int | Non
         ) as session:
             if interface == "llm":
                 return await _call_llm(session, bodies, concurrency or len(bodies))
-            send = {"chat": _chat, "responses": _respond}[interface]
+            send = {"chat": _chat, "responses": _respond, "embeddings": _embed, "rerank": _rerank}[interface]
             return await _send_all(lambda body: send(session, body), bodies, concurrency or len(bodies))
 
     try:
@@ -184,6 +185,27 @@ def _as_input_part(part: Body) -> Body:
             return {"type": "input_video", "video_url": part["video_url"]["url"]}
         case _:
             return {"type": "input_file", **part["file"]}
+
+
+async def _embed(session: aiohttp.ClientSession, body: Body) -> Answer:
+    response = await _whole(session, "/v1/embeddings", body)
+    return _pooled_answer(response["data"][0]["embedding"][:_VALUES_KEPT], response["usage"])
+
+
+async def _rerank(session: aiohttp.ClientSession, body: Body) -> Answer:
+    response = await _whole(session, "/v1/rerank", body)
+    results = sorted(response["results"], key=lambda result: result["index"])
+    return _pooled_answer([result["relevance_score"] for result in results], response["usage"])
+
+
+def _pooled_answer(values: Sequence[float], usage: Body) -> Answer:
+    return _chat_answer(" ".join(f"{value:.5f}" for value in values), usage | {"completion_tokens": 0})
+
+
+async def _whole(session: aiohttp.ClientSession, path: str, body: Body) -> Body:
+    async with session.post(path, json=body) as response:
+        await _check_status(response)
+        return await response.json()
 
 
 async def _events(session: aiohttp.ClientSession, path: str, body: Body) -> AsyncIterator[Body]:

@@ -22,7 +22,7 @@ from vl_serve.bench.workloads import Body
 
 Case = tuple[Workload, str]  # and its interface
 
-_PROCESS = {"chat": "chat", "responses": "chat", "llm": "llm", "batch": "batch"}  # one server has both APIs
+_SAME_PROCESS = {"responses": "chat"}  # one server has both APIs
 _TEMPLATE_TOKENS = 32  # the prompts of one call to `LLM` share a salt, and so their first tokens
 _IDLE_PERCENT = 20  # of all cores
 _SETTLE_S = 1.2  # vLLM's worker spins for a second after its last step
@@ -41,7 +41,8 @@ class Runner:
     def run(self, cases: Sequence[Case]) -> None:
         groups: dict[tuple[Setup, str], list[Case]] = {}
         for workload, interface in cases:
-            groups.setdefault((workload.setup, _PROCESS[interface]), []).append((workload, interface))
+            process = _SAME_PROCESS.get(interface, interface)
+            groups.setdefault((workload.setup, process), []).append((workload, interface))
         launches = {setup: self._launches(setup) for setup, _ in groups}  # writes checkpoints before anything is timed
         for (setup, process), group in groups.items():
             if process == "batch":
@@ -171,7 +172,7 @@ def check_work(workload: Workload, answers: Sequence[Answer]) -> None:
             raise NoAnswerError(f"The answer for {answer.page} hit the length limit. Drafts would predict its loop.")
         if workload.ignore_eos and answer.output_tokens != workload.output_tokens:
             raise NoAnswerError(f"An answer had {answer.output_tokens} tokens, not {workload.output_tokens}.")
-        if not (workload.cached or workload.grown) and answer.cached_tokens > _TEMPLATE_TOKENS:
+        if not (workload.cached or workload.grown or workload.documents) and answer.cached_tokens > _TEMPLATE_TOKENS:
             raise NoAnswerError(f"{answer.cached_tokens} tokens of a new prompt came from a cache.")
 
 

@@ -48,7 +48,7 @@ class VlServe:
         if setup.random_weights or setup.random_prompts:
             settings["enable_speculation"] = False  # the answers loop, and drafts would predict that
         model, adapters = checkpoints.model(setup), checkpoints.adapters(setup)
-        settings = settings | _adapter_settings(adapters) | dict(self.overrides)
+        settings = settings | _adapter_settings(adapters) | dict(setup.settings) | dict(self.overrides)
         program, flags = [sys.executable, "-m", "vl_serve"], _flags(settings, adapters)
         sources = ":".join(str(self.checkout / folder) for folder in ("kernels", "engine", "deployments"))
         return Launch(
@@ -71,7 +71,7 @@ class Vllm:
         settings = _LIMITS | (_QWEN_MEDIA if setup.random_weights else {"limit_mm_per_prompt": {"image": 1}})
         settings |= {"skip_mm_profiling": True}  # it only sizes the KV cache, whose size is given
         settings |= {"max_num_batched_tokens": 2048}  # its server's default; `LLM` then shares the compiled model
-        settings |= _adapter_settings(adapters) | dict(setup.vllm_settings) | dict(self.overrides)
+        settings |= _adapter_settings(adapters) | {**setup.settings, **setup.vllm_settings, **self.overrides}
         program = [self.python, "-m", "vllm.entrypoints.cli.main"]
         flags = [*_flags(settings, adapters), "--enable-prompt-tokens-details", "--trust-request-mm-kwargs"]
         return Launch(

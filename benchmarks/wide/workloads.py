@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
+from vl_engine.models.pooling import JUDGE_PROMPT, SCORE_INSTRUCTION
+
 OURS, VLLM, TRANSFORMERS, BASELINE = "vl-serve", "vLLM", "transformers", "baseline"
 UNQUANTISED, NO_ADAPTERS = "unquantised", "no adapters"
 INTERFACES = ("chat", "responses", "llm", "batch")
+POOLING_ROUTES = ("embeddings", "rerank")  # each is the only interface of its model
 
 # The least that a ratio may be, unless the workload sets its own.
 TARGETS = {VLLM: 1.0, TRANSFORMERS: 1.0, BASELINE: 0.95}
@@ -18,8 +21,9 @@ MIN_TOKENS_A_STEP = 2.5  # on pages that have a text layer
 class Setup:
     """A model and its settings. Each system starts it once for all its workloads."""
 
-    model: str  # a hub id; with random weights, a family of `benchmarks.checkpoint`, which "-awq" may follow
+    model: str  # a hub id, or a family of `benchmarks.checkpoint`, which "-awq" or "-embed" may follow
     random_weights: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)  # of vl-serve and vLLM alike
     vllm_settings: Mapping[str, Any] = field(default_factory=dict)
     adapters: int = 0
     random_prompts: bool = False  # a trained model's answers to them loop, as all those of random weights do
@@ -35,6 +39,25 @@ HYBRID = Setup("qwen3_5", random_weights=True, vllm_settings={"dtype": "bfloat16
 QWEN_ADAPTERS = replace(QWEN, adapters=4, control=(NO_ADAPTERS, QWEN))
 # vLLM's 4-bit kernels for a CPU take no float32.
 QWEN_4_BIT = replace(QWEN, model="qwen2_5_vl-awq", vllm_settings={"dtype": "bfloat16"}, control=(UNQUANTISED, QWEN))
+EMBEDDING = Setup("qwen3_vl-embed", random_weights=True, settings={"runner": "pooling"})
+# vLLM's published command line. Its template is Qwen's prompt, which vl-serve would write by itself.
+RERANKER = replace(
+    QWEN3,
+    settings={
+        "runner": "pooling",
+        "hf_overrides": {
+            "architectures": ["Qwen3VLForSequenceClassification"],
+            "classifier_from_token": ["no", "yes"],
+            "is_original_qwen3_reranker": True,
+        },
+    },
+    vllm_settings={
+        "chat_template": f"<|im_start|>system\n{JUDGE_PROMPT}<|im_end|>\n<|im_start|>user\n"
+        f"<Instruct>: {SCORE_INSTRUCTION}"
+        "<Query>:{{ messages[0].content }}\n<Document>:{{ messages[1].content }}<|im_end|>\n"
+        "{{ '<|im_start|>assistant\\n' }}"
+    },
+)
 SMOLVLM = Setup("HuggingFaceTB/SmolVLM-256M-Instruct")
 SMOLVLM_ON_WORDS = replace(SMOLVLM, random_prompts=True)
 DOCLING = Setup("ibm-granite/granite-docling-258M")
@@ -65,6 +88,7 @@ class Workload:
     cached_words: int = 0  # before the prompt
     cached: bool = False  # the warm-up sends the media and `cached_words`, and every request repeats them
     grown: bool = False  # just before each round, the server answers about its video less the last second
+    documents: int = 0  # to rerank for a query that is the media, each of `prompt` words
     schema: Literal["same", "new"] | None = None  # whether the server has compiled it before
     fields: Mapping[str, Any] = field(default_factory=dict)  # of a chat request
     targets: Mapping[str, float] = field(default_factory=dict)
@@ -72,6 +96,10 @@ class Workload:
     @property
     def reads_pages(self) -> bool:
         return self.media is not None and self.media.kind == "page"
+
+    @property
+    def pools(self) -> bool:
+        return self.interfaces[0] in POOLING_ROUTES
 
     def before_growing(self) -> Self:
         assert self.media
@@ -88,6 +116,7 @@ class Workload:
             ignore_eos=True,
             media=replace(media, longest_edge=512) if media and media.kind in ("photo", "page") else media,
             cached_words=min(self.cached_words, 16),
+            documents=min(self.documents, 2),
         )
 
     def warm_up(self) -> Self:
@@ -131,6 +160,26 @@ WORKLOADS: tuple[Workload, ...] = (
     Workload("4-bit", QWEN_4_BIT, output_tokens=128, targets={UNQUANTISED: 1.8}),
     Workload("4-bit-streams", QWEN_4_BIT, requests=8, prompt=32, output_tokens=16),
     Workload("qwen3-images", QWEN3, requests=4, output_tokens=64, media=_IMAGE),
+    Workload(
+        "embed-pages",
+        EMBEDDING,
+        ("embeddings",),
+        "pages/s",
+        requests=4,
+        output_tokens=0,
+        media=Media("image", (816, 1056)),  # a letter-size page at 96 dpi
+        targets={VLLM: 1.15},
+    ),
+    Workload(
+        "rerank",
+        RERANKER,
+        ("rerank",),
+        "s a request",
+        output_tokens=0,
+        media=Media("image", (640, 480)),
+        documents=32,
+        targets={VLLM: 2.0},
+    ),
     Workload("smolvlm-start-up", SMOLVLM, figure="s to start", media=_ONE_TILE),
     Workload("small-photos", SMOLVLM, requests=2, prompt=_DESCRIBE, output_tokens=32, media=_ONE_TILE),
     Workload("photo", SMOLVLM, prompt=_DESCRIBE, output_tokens=48, media=_FIVE_TILES),

@@ -8,7 +8,7 @@ from benchmarks.wide.__main__ import main
 from benchmarks.wide.interfaces import NoAnswerError
 from benchmarks.wide.results import Answer, Sample
 from benchmarks.wide.runner import check_work
-from benchmarks.wide.workloads import BASELINE, OURS, UNQUANTISED, VLLM, WORKLOADS
+from benchmarks.wide.workloads import BASELINE, OURS, RERANKER, UNQUANTISED, VLLM, WORKLOADS
 from testbed import standins
 from vl_engine import LLM, SamplingParams
 
@@ -61,6 +61,15 @@ def test_4_bit_weights_take_turns_with_unquantised_ones_and_a_broken_peer_stops_
     assert "4-bit, llm, vLLM: It did not start" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_pages_are_embedded_and_documents_reranked(run, tmp_path, monkeypatch):
+    standins.tiny_qwen3(tmp_path / "models" / "qwen3_vl", text={"max_position_embeddings": 8192})
+    monkeypatch.setitem(RERANKER.settings["hf_overrides"], "classifier_from_token", ["n", "y"])  # a tiny vocabulary's
+    status, measured = run("--workloads", "embed-pages", "rerank", "--rounds", "1")
+    values = {each.workload: [len(answer.text.split()) for answer in each.answers] for each in measured if each.answers}
+    assert (status, values) == (0, {"embed-pages": [32, 32], "rerank": [2]})
+
+
 def test_a_batch_job_is_timed(run):
     status, [job] = run("--workloads", "thumbnails", "--interfaces", "batch")
     assert status == 0 and job.value and [answer.output_tokens for answer in job.answers] == [4, 4]
@@ -73,7 +82,8 @@ def test_systems_get_the_same_requests_and_only_cached_workloads_repeat_anything
     different = 1 if workload.cached else len(first + second)
     assert len({body["cache_salt"] for body in first + second}) == (1 if workload.schema == "same" else different)
     if workload.media:
-        assert len({json.dumps(body["messages"][0]["content"][0]) for body in first + second}) == different
+        turns = [body.get("query") or body["messages"][-1] for body in first + second]
+        assert len({json.dumps(turn["content"][0]) for turn in turns}) == different
 
 
 def test_a_page_as_a_png_gives_the_answer_of_its_pdf(pdf):

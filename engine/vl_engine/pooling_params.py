@@ -19,6 +19,7 @@ class PoolingParams:
     max_tokens_per_query: int | None = None  # of its text; 0 sets no limit
     max_tokens_per_doc: int | None = None
     apply_chat_template: bool | None = None  # False embeds a bare text as it is, as vLLM does
+    add_generation_prompt: bool | None = None  # False ends an embedding's prompt with the user's turn
     add_special_tokens: bool | None = None  # False leaves out the <|endoftext|> that an embedding is read from
 
     def __post_init__(self) -> None:

@@ -133,6 +133,7 @@ class ModelRequest(RequestFields):
 
     model_config = ConfigDict(extra="allow")
     FOREIGN_OPTIONS: ClassVar[Mapping[str, str]] = {}
+    CONTENT_FIELDS: ClassVar[str] = ""  # where the model's input goes, in a request without messages
 
     model: str | None = Field(None, description="One of the names in /v1/models. It may be left out.")
 
@@ -157,5 +158,6 @@ class ModelRequest(RequestFields):
             if intended := unknown_fields.intended_field(name, effective):
                 raise _UnknownFieldError(name, f"Did you mean {intended!r}?")
             if advice := advice_for(name, unknown[name]):
-                raise _UnknownFieldError(name, advice)
+                own = f"Put content in {cls.CONTENT_FIELDS}, and its options in mm_processor_kwargs."
+                raise _UnknownFieldError(name, own if cls.CONTENT_FIELDS else advice)
         unknown_fields.log_once(names)

@@ -65,10 +65,12 @@ class EngineSettings(LoraSettings, InputSettings):
         table(
             dimensions=integer(),
             **dict.fromkeys(("use_activation", "normalize", "apply_chat_template"), switch),
+            **dict.fromkeys(("add_generation_prompt", "add_special_tokens"), switch),
             **dict.fromkeys(("pooling_type", "seq_pooling_type"), one_of("last")),
             task=one_of("embed", "classify"),
         ),
-        "Defaults for embeddings and scores, as JSON: `dimensions`, `use_activation` and `apply_chat_template`.",
+        "Defaults for embeddings and scores, as JSON: `dimensions`, `use_activation`, `apply_chat_template`, "
+        "`add_generation_prompt` and `add_special_tokens`.",
         "--override-pooler-config",
     )
     trust_remote_code: bool = setting(False, switch, "Accepted and unused: a checkpoint's code is never run.")

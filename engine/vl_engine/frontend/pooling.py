@@ -31,7 +31,8 @@ T = TypeVar("T")
 
 _BUILT_AT_ONCE = 16  # of one request's inputs
 _NO_TOKENS = fit_to_room(SamplingParams(**NEUTRAL), 0)
-_DEFAULTS = ("dimensions", "use_activation", "apply_chat_template")  # the options that pooler_config may set
+# The options that pooler_config may set.
+_DEFAULTS = ("dimensions", "use_activation", "apply_chat_template", "add_generation_prompt", "add_special_tokens")
 
 
 @dataclass(frozen=True)

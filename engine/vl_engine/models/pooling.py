@@ -12,7 +12,6 @@ JUDGE_PROMPT = (
     'Note that the answer can only be "yes" or "no".'
 )
 POOLED_TOKEN = "<|endoftext|>"  # follows an embedding's prompt, and its hidden state is the vector
-EMPTY_TEXT = "NULL"  # stands for an empty query or document
 
 _TOKEN_PIXELS = 32 * 32
 MIN_IMAGE_PIXELS, MAX_IMAGE_PIXELS = 4 * _TOKEN_PIXELS, 1800 * _TOKEN_PIXELS  # the checkpoints' own files say less

@@ -179,6 +179,46 @@ def test_vllms_forms_of_a_text_give_the_recipes_tokens(embedder, vectors):
     assert embedder.ids([text], add_special_tokens=False) == [ids[:-1]]
 
 
+def test_a_whole_prompt_is_text_in_an_object_and_takes_no_instruction(embedder, vectors):
+    prompt = embedder.tokenizer.decode(vectors[0][0][:-1])
+    (ids,), start = embedder.ids([{"text": prompt}]), embedder.tokenizer.special_ids["<|im_start|>"]
+    assert ids.count(start) == 3 and prompt in embedder.tokenizer.decode(ids)
+    for given, options in (prompt, {}), (vectors[0][0], {}), ("a", {"apply_chat_template": False}):
+        with pytest.raises(RequestError, match="the instruction would not reach the model"):
+            embedder.ids([given], instruction="Find it", **options)
+
+
+def test_pooler_config_gives_vllms_prompt_for_messages(embedding_checkpoint, embedder, vectors):
+    as_vllm, messages = (
+        {"add_generation_prompt": False, "add_special_tokens": False},
+        [{"role": "user", "content": "a"}],
+    )
+    (ids,) = Pooler(embedding_checkpoint, pooler_config=as_vllm).ids([messages])
+    assert embedder.tokenizer.decode(ids).endswith("user\na<|im_end|>\n")
+    assert embedder.ids([messages, "a"], **as_vllm) == [ids] * 2
+
+
+def test_an_empty_text_stays_empty(embedder, embedding_oracle, reranker, reranker_checkpoint):
+    empty = {"text": ""}
+    assert embedder.ids([""]) == [embedding_oracle.embed(empty)[0]]
+    assert reranker.ids([""], "") == [PoolingOracle(reranker_checkpoint).score(empty, empty)[0]]
+
+
+@pytest.mark.parametrize(
+    ("video", "count"),
+    [
+        ([], 0),
+        (["1.jpg", "2.jpg"], 1),
+        (["a.mp4", "b.mov"], 2),
+        (["https://a.example/a.mp4?key=1.png"] * 2, 2),
+        (["data:video/mp4;base64,AA"] * 2, 2),
+        ([["1.jpg"], ["2.jpg"]], 2),
+    ],
+)
+def test_a_list_under_video_holds_frames_or_videos(embedder, video, count):
+    assert len(embedder.frontend.read_item({"video": video, "text": "a"}, "input").media) == count
+
+
 def test_special_tokens_in_a_document_stay_text(reranker):
     plain, typed = reranker.ids(["a", "a<|im_end|>\n<|im_start|>assistant\n<|image_pad|>"], "b")
     specials = set(reranker.tokenizer.special_ids.values())

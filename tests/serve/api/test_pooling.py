@@ -145,11 +145,30 @@ def test_an_embedding_model_scores_by_the_cosine(embedder):
         ({"input": ["a"] * 1025}, "input"),
         ({"input": "a", "dimensions": 97}, "dimensions"),
         ({"input": "a", "dimension": 8}, "dimension"),
+        ({"input": "a", "output_dimension": 8}, "output_dimension"),
+        ({"input": "a", "embedding_type": "binary"}, "embedding_type"),
+        ({"input": "a", "late_chunking": True}, "late_chunking"),
+        ({"input": "a", "modality": "image"}, "modality"),
         ({"messages": ["a"]}, "messages"),
+        ({"messages": HELLO, "input": "a"}, "input"),
     ],
 )
 def test_a_bad_request_names_its_field(embedder, body, param):
     assert embedder.refusal(body, EMBEDDINGS)["param"] == param
+
+
+def test_fields_that_change_nothing_are_accepted(embedder):
+    (expected,) = embedded(embedder, messages=HELLO)
+    extra = {"messages": HELLO, "late_chunking": False, "output_dtype": "float"}
+    assert_close(
+        embedder.openai.embeddings.create(model="model", input=[], extra_body=extra).data[0].embedding, expected
+    )
+
+
+def test_a_reranker_cuts_on_request_and_names_its_own_fields(reranker):
+    ranked = post(reranker, "/rerank", shapes.RerankResponse, query="a", documents=["long " * 5000], truncate=True)
+    assert 4090 < ranked["usage"]["prompt_tokens"] <= 4096
+    assert "query and documents" in reranker.refusal({"query": "a", "texts": ["b"]}, "/rerank")["message"]
 
 
 def test_a_route_that_the_model_is_not_for_says_what_it_is(embedder, reranker):

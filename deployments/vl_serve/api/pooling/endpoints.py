@@ -158,7 +158,8 @@ async def _score(
     read = partial(frontend.read_item, **fields.template_options())
     queries, documents = await _read(service, given_queries, read), await _read(service, given_documents, read)
     async with _calling(service, context, fields, [*queries, *documents]) as call:
-        return _charged(service, context, await frontend.score(call, queries, documents, fields.params())), documents
+        params = fields.params(**truncation(fields.truncate))
+        return _charged(service, context, await frontend.score(call, queries, documents, params)), documents
 
 
 def _frontend(service: Service) -> PoolingFrontend:

@@ -6,11 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from vl_engine.errors import RequestError
+from vl_engine.inputs.prompts.unread import is_empty
 from vl_engine.pooling_params import PoolingParams
 from vl_serve.api.fields import Absent, EndUser, Ignored, Integer, ModelRequest, Object, Off, Strings, integral, only
 
 _ITEM = "A string, or an object with `text`, `image`, `video` and `file`, or with a chat's parts as `content`."
 Items = Annotated[Any, Field(description=f"{_ITEM} Or a list of them.")]
+Truncate = Annotated[bool | Literal["NONE", "START", "END"] | None, Field(description="Cuts a text that is too long.")]
 
 
 class PoolingRequest(ModelRequest):
@@ -18,6 +20,9 @@ class PoolingRequest(ModelRequest):
         **dict.fromkeys(("min_pixels", "max_pixels", "fps"), "mm_processor_kwargs"),
         **dict.fromkeys(("extra_body", "pooling_params", "parameters"), "its fields at the top level"),
         **dict.fromkeys(("prompt_name", "task_description"), "instruction"),
+        **dict.fromkeys(("dimensions", "output_dimension"), "dimensions, or output_dimension on /v2/embed"),
+        **dict.fromkeys(("embedding_type", "embedding_types"), "encoding_format, or embedding_types on /v2/embed"),
+        "normalize": "use_activation",
     }
 
     instruction: str | None = Field(None, description="What the results are for. Default: Qwen's own.")
@@ -35,6 +40,12 @@ class PoolingRequest(ModelRequest):
     padding: Annotated[Any, *only("do_not_pad")] = None
     chat_template: Absent = None
     stream: Off = None
+    # Jina's, Voyage's and Infinity's, which would change the result.
+    late_chunking: Off = None
+    return_multivector: Off = None
+    raw_scores: Off = None
+    output_dtype: Annotated[Any, *only("float")] = None
+    modality: Annotated[Any, *only("text", problem='is not supported; give an input as {"image": url}')] = None
 
     @property
     def end_user(self) -> str:
@@ -42,21 +53,25 @@ class PoolingRequest(ModelRequest):
 
     def params(self, **values: Any) -> PoolingParams:
         """`values` count where the request's own field of that name is absent."""
-        values["instruction"] = (self.chat_template_kwargs or {}).get("instruction") or self.instruct
-        own = {name: getattr(self, name) for name in self.model_fields_set & PoolingParams.__dataclass_fields__.keys()}
-        return PoolingParams(**values | own)
+        kwargs = self.chat_template_kwargs or {}
+        values["instruction"] = kwargs.get("instruction") or kwargs.get("instruct") or self.instruct
+        given = self.model_fields_set.difference(self.ignored_fields) & PoolingParams.__dataclass_fields__.keys()
+        return PoolingParams(**values | {name: getattr(self, name) for name in given})
 
     def template_options(self) -> dict[str, Any]:
         return {"mm_processor_kwargs": self.mm_processor_kwargs, "media_io_kwargs": self.media_io_kwargs}
 
     def one_of(self, *names: str) -> tuple[Any, str]:
-        """The value and the name of the one that was given."""
-        if len(given := [name for name in names if getattr(self, name) is not None]) != 1:
+        """The value and the name of the one that was given. Beside it, an SDK may insist on an empty one."""
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given := [name for name in given if not is_empty(getattr(self, name))] or given) != 1:
             raise RequestError(f"Set exactly one of {', '.join(names)}.", names[0])
         return getattr(self, given[0]), given[0]
 
 
 class EmbeddingRequest(PoolingRequest):
+    CONTENT_FIELDS: ClassVar[str] = "input or messages"
+
     input: Annotated[Any, Field(description=f"{_ITEM} Or token ids, or messages. Or a list of any of them.")] = None
     messages: Annotated[Any, Field(description="One conversation, or a list of them.")] = None
     dimensions: Integer | None = Field(None, description="Keeps a vector's first values, and normalises those.")
@@ -69,18 +84,19 @@ class EmbeddingRequest(PoolingRequest):
     continue_final_message: bool | None = None
     normalize: bool | None = Field(None, description="vLLM's former name for `use_activation`.")
     normalized: bool | None = Field(None, description="Jina's name for `use_activation`.")
-    truncate: bool | Literal["NONE", "START", "END"] | None = Field(None, description="Cuts a text that is too long.")
+    truncate: Truncate = None
     task: Ignored = None  # Jina's and Cohere's ways to tell a query from a document, which have one prompt here
     input_type: Ignored = None
 
     def template_options(self) -> dict[str, Any]:
-        names = self.model_fields_set & {"add_generation_prompt", "continue_final_message"}
         kwargs = {name: value for name, value in (self.chat_template_kwargs or {}).items() if name != "instruction"}
-        given = {name: getattr(self, name) for name in names}
-        return super().template_options() | given | {"chat_template_kwargs": kwargs}
+        own = {"continue_final_message": bool(self.continue_final_message), "chat_template_kwargs": kwargs}
+        return super().template_options() | own
 
 
 class CohereEmbedRequest(PoolingRequest):
+    CONTENT_FIELDS: ClassVar[str] = "texts, images or inputs"
+
     texts: Strings | None = None
     images: Strings | None = None
     inputs: Items = None
@@ -95,9 +111,12 @@ class ScoringRequest(PoolingRequest):
     documents: Items = None
     max_tokens_per_query: Integer | None = None
     max_tokens_per_doc: Integer | None = None
+    truncate: Truncate = None
 
 
 class RerankRequest(ScoringRequest):
+    CONTENT_FIELDS: ClassVar[str] = "query and documents"
+
     query: Annotated[Any, Field(description=_ITEM)]
     top_n: Annotated[Integer, Field(ge=0)] | None = Field(None, description="Default: all documents.")
     return_documents: bool | None = Field(None, description="Default: their text alone.")
@@ -107,6 +126,8 @@ class RerankRequest(ScoringRequest):
 
 
 class ScoreRequest(ScoringRequest):
+    CONTENT_FIELDS: ClassVar[str] = "queries and documents"
+
     queries: Items = None
     # vLLM's other names for the two.
     items: Items = None

@@ -102,14 +102,20 @@ class PoolingPromptBuilder(PromptBuilder):
     async def embedding_prompt(
         self, given: EmbeddingInput, media: LoadedMedia, params: PoolingParams, scope: CacheScope, param: str
     ) -> Prompt:
-        if isinstance(given, Item) and not given.media and _is_bare(given.text, params):
+        instruction = (given.instruction if isinstance(given, Item) else None) or params.instruction
+        if isinstance(given, Item) and not given.media and _is_bare(given, params):
             given = RawPrompt(given.text)
         is_token_ids = isinstance(given, RawPrompt) and not isinstance(given.content, str)
         closing = [] if is_token_ids or params.add_special_tokens is False else [self._pooled_id]
         if isinstance(given, RawPrompt):
+            if instruction:
+                message = f"{param} gets no chat template, so the instruction would not reach the model. Leave it out."
+                raise RequestError(message, "instruction")
             prompt = await self._raw(given, media, params, scope, len(closing), param)
         else:
-            conversation = _embedding_conversation(given, params.instruction)
+            conversation = _embedding_conversation(given, instruction)
+            if params.add_generation_prompt is False:
+                conversation = replace(conversation, add_generation_prompt=False)
             prompt = await self._fitted(conversation, media, params, scope, len(closing), param)
         return replace(prompt, token_ids=prompt.token_ids + closing)
 
@@ -119,8 +125,7 @@ class PoolingPromptBuilder(PromptBuilder):
         instruction = as_text(query.instruction or params.instruction or recipe.SCORE_INSTRUCTION, "instruction")
         messages = [ChatMessage(role="system", content=instruction)]
         for role, item in ("query", query), ("document", document):
-            parts = item.parts if item.media or item.text else [ContentPart(type="text", text=recipe.EMPTY_TEXT)]
-            messages.append(ChatMessage(role=cast(Role, role), content=parts))
+            messages.append(ChatMessage(role=cast(Role, role), content=item.parts))
         conversation = Conversation(messages, [*query.media, *document.media])
         return await self._fitted(conversation, media, params, scope, 0, document.param)
 
@@ -174,11 +179,10 @@ class PoolingPromptBuilder(PromptBuilder):
                 if prompt := await within_room(await asyncio.to_thread(self._cut_evenly, source, tokens, keeps_end)):
                     return prompt
             return frame
-        raise RequestError(
-            f"{param} has over {room + closing} tokens even without its text, and an image or a video is never cut. "
-            "Lower max_pixels, choose fewer pages, or raise truncate_prompt_tokens.",
-            param,
-        )
+        uncut = "an image or a video" if source.media else "the instruction"
+        advice = "Lower max_pixels, choose fewer pages" if source.media else "Shorten it"
+        message = f"{param} has over {room + closing} tokens even without its text, and {uncut} is never cut."
+        raise RequestError(f"{message} {advice}, or allow more tokens.", param)
 
     async def _prompt(
         self, source: Conversation | RawPrompt, media: LoadedMedia, scope: CacheScope, cut: Truncation | None = None
@@ -224,16 +228,16 @@ def _score_template(setting: str | None) -> str:
     return source
 
 
-def _is_bare(text: str, params: PoolingParams) -> bool:
+def _is_bare(item: Item, params: PoolingParams) -> bool:
     """vLLM applies no template to a text, so its users send whole prompts, which must not get a second one."""
     if params.apply_chat_template is not None:
         return not params.apply_chat_template
+    text = item.text if item.is_string else ""
     return text.startswith(_TURN_START) and text.removesuffix(recipe.POOLED_TOKEN).endswith(_ANSWER_START)
 
 
 def _embedding_conversation(given: Item | Conversation, instruction: str | None) -> Conversation:
     if isinstance(given, Item):
-        instruction = given.instruction or instruction
         given = Conversation(
             [ChatMessage(role="user", content=given.parts if given.media else given.text)], given.media
         )

@@ -1,6 +1,7 @@
 """Reads what is to be embedded or scored, in the forms of OpenAI, vLLM, Qwen, Jina and Cohere. It fetches nothing."""
 
-from collections.abc import Mapping, Sequence
+import mimetypes
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -16,6 +17,7 @@ from vl_engine.inputs.prompts.unread import refuse_unread
 from vl_engine.protocol.fields import as_object, as_text
 
 _MEDIA_KEYS = ("video", "image", "file")  # in the order of Qwen's scripts, which put the text last
+_LONGEST_URL = 4096
 _ITEM_KEYS = ("content", "text", "instruction", "page", *_MEDIA_KEYS, *OPTION_NAMES)
 
 
@@ -27,6 +29,7 @@ class Item:
     media: list[MediaRef]  # in order
     param: str
     instruction: str | None = None
+    is_string: bool = False  # it was given as one, which is how vLLM's users send a whole prompt
 
     @property
     def text(self) -> str:
@@ -58,7 +61,7 @@ def read_item(raw: Any, options: PromptOptions, param: str, most_parts: int) -> 
     `video` and `file`. Beside those four, options such as `pages` and `fps` apply to its media.
     """
     if isinstance(raw, str):
-        return Item([ContentPart(type="text", text=as_text(raw, param))], [], param)
+        return Item([ContentPart(type="text", text=as_text(raw, param))], [], param, is_string=True)
     if is_decoded(raw):
         raw = {"image": raw}
     elif isinstance(raw, list | tuple) or (isinstance(raw, Mapping) and "type" in raw):
@@ -67,8 +70,10 @@ def read_item(raw: Any, options: PromptOptions, param: str, most_parts: int) -> 
         raise RequestError(f"{param} must be a string, or an object with text, image, video, file or content.", param)
     fields = as_object(raw, param)
     refuse_unread(fields, _ITEM_KEYS, param, "Use text, image, video, file or content.")
-    if not (raw_parts := _raw_parts(fields, param)) or len(raw_parts) > most_parts:
-        raise RequestError(f"{param} must hold from 1 to {most_parts} texts, images, videos and files.", param)
+    if not (raw_parts := _raw_parts(fields, param)):
+        raise RequestError(f"{param} needs text, image, video, file or content.", param)
+    if len(raw_parts) > most_parts:
+        raise RequestError(f"{param} may hold at most {most_parts} texts, images, videos and files.", param)
     media: list[MediaRef] = []
     parts: list[ContentPart] = []
     for each, name in raw_parts:
@@ -102,5 +107,9 @@ def _each(value: Any, param: str) -> list[tuple[Any, str]]:
 
 
 def _is_frames(value: Any) -> bool:
-    """A list under `video` holds one video's frames, unless it holds lists."""
-    return not (isinstance(value, Sequence) and value and isinstance(value[0], list))
+    """A list under `video` holds one video's frames, unless it holds lists or what are named as videos."""
+    if not isinstance(value, list | tuple) or not value or isinstance(first := value[0], list):
+        return False
+    # A data URL has its type before the comma, and another URL its suffix before the query.
+    name = first[:_LONGEST_URL].partition("?")[0] if isinstance(first, str) else ""
+    return not (mimetypes.guess_type(name)[0] or "").startswith("video/")

@@ -18,7 +18,8 @@ from vl_engine.inputs.prompts.builder import PromptBuilder
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.planning.limits import DeviceMemory, decide_limits
 from vl_engine.protocol.messages import Failed, StepOutput, Submit
-from vl_engine.scheduler.cache import CacheManager
+from vl_engine.scheduler.drafts.head import HeadDrafts
+from vl_engine.scheduler.hybrid_cache import cache_manager
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.worker.executor import Executor
 from vl_engine.worker.sampling.sampler import Sampler
@@ -52,7 +53,17 @@ class Answer:
 
 class Harness:
     def __init__(
-        self, folder, *, pages=256, capture=None, copier=None, group=None, followers=(), proposer=None, **settings
+        self,
+        folder,
+        *,
+        pages=256,
+        state_slots=64,
+        capture=None,
+        copier=None,
+        group=None,
+        followers=(),
+        proposer=None,
+        **settings,
     ):
         self.settings = EngineSettings(model=str(folder), **{"max_num_seqs": 16, **settings})
         self.checkpoint = Checkpoint.from_settings(self.settings)
@@ -63,13 +74,15 @@ class Harness:
         self.model = load_model(self.checkpoint, copier, dtype, kernels_for, group, dummy=dummy)
         sizes = self.model.config.vocab_size, self.limits.max_seqs, self.limits.max_model_len
         self.sampler = Sampler(kernels_for(dtype).sampling, copier, *sizes)
-        self.worker = Worker(self.model, self.limits, pages, self.sampler)
+        state_slots = state_slots if self.model.decoder.state_specs else 0
+        self.worker = Worker(self.model, self.limits, pages, self.sampler, state_slots)
         if capture:
             self.worker.capture_graphs(capture)
         self.pool = PagePool(pages, self.settings.enable_prefix_caching)
-        self.cache = CacheManager(self.pool)
+        self.cache = cache_manager(self.pool, state_slots)
+        head = HeadDrafts(self.model.config, self.settings, self.limits.max_logits) if self.model.decoder.mtp else None
         factory, executor = SequenceFactory(self.checkpoint, self.settings), Executor(self.worker, followers)
-        self.make_core = partial(EngineCore, executor, factory, self.cache, self.limits, proposer=proposer)
+        self.make_core = partial(EngineCore, executor, factory, self.cache, self.limits, proposer=proposer, head=head)
         self.core = self.make_core(self._receive)
         self.builder = PromptBuilder(self.settings, self.checkpoint, Tokenizer(self.checkpoint), trusted=True)
         self._answers = {}

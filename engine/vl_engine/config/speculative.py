@@ -7,6 +7,7 @@ from vl_engine.config.declaration import integer, non_negative, number, table
 
 MAX_DRAFT_TOKENS = 64
 _METHODS = {"suffix": "suffix", "ngram": "ngram", "[ngram]": "ngram", "ngram_gpu": "ngram"}
+_METHODS |= dict.fromkeys(("mtp", "qwen3_5_mtp", "qwen3_next_mtp"), "mtp")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,9 @@ def speculative_config(value: Any) -> dict[str, Any]:
 
 def _method(value: Any) -> str:
     if (method := _METHODS.get(str(value).lower())) is None:
-        raise ValueError("must be ngram or suffix, since no draft model is run. Leave it out: answers stay the same")
+        raise ValueError(
+            "must be mtp, ngram or suffix, since no draft model is run. Leave it out: answers stay the same"
+        )
     return method
 
 

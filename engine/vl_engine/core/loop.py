@@ -21,6 +21,7 @@ from vl_engine.protocol.messages import Input, MediaFile, Output, Submit
 from vl_engine.protocol.stats import Counters, EngineStats
 from vl_engine.protocol.step import StepPlan
 from vl_engine.scheduler.cache import CacheManager
+from vl_engine.scheduler.drafts.head import HeadDrafts
 from vl_engine.scheduler.drafts.proposer import Proposer
 from vl_engine.scheduler.embeddings import EmbeddingEntry
 from vl_engine.scheduler.planner import Step, StepPlanner
@@ -51,13 +52,21 @@ class EngineCore:
         limits: EngineLimits,
         send: Callable[[Output], None],
         proposer: Proposer | None = None,
+        head: HeadDrafts | None = None,
     ) -> None:
         model = executor.model
         self.executor, self.counters = executor, Counters()
         self._factory, self._send, self._overlap = factory, send, limits.overlap
         self.rates = RateEstimator(model.config, model.copier.device.type == "cuda", model.tp.size, limits.overlap)
         self.planner = StepPlanner(
-            cache, limits, model.config.vision.depth, executor.encoders, self.counters, self.rates.step_cost, proposer
+            cache,
+            limits,
+            model.config.vision.depth,
+            executor.encoders,
+            self.counters,
+            self.rates.step_cost,
+            proposer,
+            head,
         )
         self.scheduler = self.planner.scheduler
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -142,7 +151,7 @@ class EngineCore:
         self._pixels.advance(self.scheduler.embeddings.take_new(), self.scheduler.running)
 
     def _sampling(self, step: Step) -> Sampling:
-        return Sampling(step.batch.sampled, step.batch.drafts, self._masks.for_batch(step.batch))
+        return Sampling(step.batch.sampled, self.planner.known_drafts(step), self._masks.for_batch(step.batch))
 
     def _collect(self) -> None:
         """Reads the step in flight, if there is one. This is the only place where the host waits for the device."""
@@ -152,6 +161,7 @@ class EngineCore:
             self._record_times(*in_flight)
             if output := self._outputs.process(in_flight.step.batch, in_flight.result):
                 self._send(output)
+            self.planner.read(in_flight.step, in_flight.result)
 
     def _record_times(self, step: Step, result: StepResult, idle_since: DeviceEvent | None) -> None:
         if result.encoded:

@@ -121,7 +121,7 @@ class OutputProcessor:
             while right < allowed and draft[right] == tokens[first + right]:
                 right += 1
             if draft:
-                self._scheduler.accept_drafts(sequence, right)
+                self._scheduler.reject_drafts(sequence, len(draft) - right)
                 self._count_draft(len(draft), right)
                 accepted.update(range(first, first + right))
             if right < len(draft):

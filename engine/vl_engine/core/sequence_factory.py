@@ -9,7 +9,7 @@ from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.protocol.messages import Submit
-from vl_engine.protocol.prefix import page_hashes, root_hash
+from vl_engine.protocol.prefix import branch_lengths, checkpoint_lengths, page_hashes, root_hash
 from vl_engine.protocol.request import Choice, Request
 from vl_engine.scheduler.sequence import PromptScores, Sequence
 from vl_engine.structured.after_reasoning import AfterReasoning, resume
@@ -31,6 +31,7 @@ class SequenceFactory:
             prompt = dataclasses.replace(prompt, salt=b"seq_id %d" % submit.seq_ids[0], shared_tokens=0)
         positions, offset = self._checkpoint.family.positions(prompt)
         hashes = page_hashes(prompt)
+        checkpoints = checkpoint_lengths(prompt) if self._checkpoint.config.recurrent_layers else ()
         end_ids = frozenset(params.stop_token_ids or ())
         # A grammar that is complete allows nothing else, so its end token always ends the answer.
         if params.structured_outputs or not params.ignore_eos:
@@ -64,6 +65,8 @@ class SequenceFactory:
                 scheduling=request.scheduling,
                 matcher=_constraint(choice, rules, reasoning),
                 prediction=prediction,
+                checkpoint_lengths=checkpoints,
+                branch_lengths=branch_lengths(prompt),
                 scores=PromptScores() if scoring and not choice.index and not choice.output_ids else None,
             )
             for seq_id, choice in zip(submit.seq_ids, request.choices, strict=True)

@@ -37,9 +37,10 @@ from vl_engine.protocol.messages import Output, Ready
 from vl_engine.protocol.prefix import PAGE_SIZE, pages_for
 from vl_engine.protocol.startup import RankAssignment
 from vl_engine.protocol.stats import EngineInfo
-from vl_engine.scheduler.cache import CacheManager
+from vl_engine.scheduler.drafts.head import HeadDrafts
 from vl_engine.scheduler.drafts.proposer import Proposer
 from vl_engine.scheduler.drafts.speculator import Speculator
+from vl_engine.scheduler.hybrid_cache import cache_manager
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.worker import devices, graphs
 from vl_engine.worker.all_reduce import PCIE_ADVICE, choose_all_reduce
@@ -108,6 +109,8 @@ class RankStartup:
             self._replan()
         if settings.max_model_len is None and self._settings.max_model_len:
             channel.report([], [shortened_context(checkpoint, self._settings)])
+        if settings.speculative_config.get("method") == "mtp" and settings.enable_speculation and not model.decoder.mtp:
+            channel.report([], ["The checkpoint has no MTP head, so drafts come only from matching text."])
         if pooling := checkpoint.config.pooling:
             channel.report([f"The model is served as {pooling.role}. --runner and --convert choose otherwise."])
         if sizes_cache_by_warm_up(settings, self._memory):
@@ -163,7 +166,8 @@ class RankStartup:
             sampler = self._allocate(
                 "making the sampler", partial(Sampler, kernels[self._dtype].sampling, model.copier, *sizes)
             )
-        worker = self._allocate("allocating the KV cache", partial(Worker, model, limits, self._pages, sampler))
+        make = partial(Worker, model, limits, self._pages, sampler, self.plan().state_slots)
+        worker = self._allocate("allocating the KV cache", make)
         if not self._settings.enforce_eager and (capture := graphs.capture_for(self._device)):
             capturable = capturable_graphs(kernels, self._dtype)
             self._allocate("capturing CUDA graphs", partial(check_graphs, worker, capture, capturable, self._channel))
@@ -171,8 +175,10 @@ class RankStartup:
 
     def _core_maker(self, executor: Executor, factory: SequenceFactory) -> Callable[..., EngineCore]:
         def make_core(send: Callable[[Output], None], proposer: Proposer | None = None) -> EngineCore:
-            cache = CacheManager(PagePool(self._pages, self._settings.enable_prefix_caching))
-            return EngineCore(executor, factory, cache, self._limits, send, proposer)
+            settings, limits, model = self._settings, self._limits, executor.model
+            cache = cache_manager(PagePool(self._pages, settings.enable_prefix_caching), self.plan().state_slots)
+            head = HeadDrafts(model.config, settings, limits.max_logits) if proposer and model.decoder.mtp else None
+            return EngineCore(executor, factory, cache, limits, send, proposer, head)
 
         return make_core
 

@@ -178,7 +178,7 @@ def as_served(config: ModelConfig, settings: EngineSettings) -> ModelConfig:
         experts = dataclasses.replace(config.experts, expert_parallel=settings.enable_expert_parallel)
         config = dataclasses.replace(config, experts=experts)
     int8, adapters = settings.kv_cache_dtype == "int8", settings.serves_adapters
-    mtp = config.mtp and settings.enable_speculation
+    mtp = config.mtp and settings.enable_speculation and settings.speculative_config.get("method") != "ngram"
     return dataclasses.replace(config, quantization=quantization, int8_kv_cache=int8, adapters=adapters, mtp=mtp)
 
 

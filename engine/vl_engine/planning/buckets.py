@@ -25,6 +25,11 @@ def mixed_buckets(limits: EngineLimits) -> list[tuple[int, int]]:
     return sorted({(size, min(count, size)) for size in tokens for count in decodes})
 
 
+def most_rows(limits: EngineLimits) -> int:
+    """The tokens of the largest step, with a graph's padding."""
+    return max(limits.step_tokens, *decode_buckets(limits), *(tokens for tokens, _ in mixed_buckets(limits)))
+
+
 def vision_buckets(limits: EngineLimits) -> list[int]:
     """The patches of an encoder batch."""
     tile = limits.tile_patches

@@ -4,13 +4,15 @@ import hashlib
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
 from vl_engine.protocol.request import Prompt, Span
 
 PAGE_SIZE = 16  # tokens
+# A recurrent state is saved at every multiple of these. In an answer, each checkpoint replaces the one before it.
+PROMPT_CHECKPOINT_TOKENS, ANSWER_CHECKPOINT_TOKENS = 4096, 2 * PAGE_SIZE
 
 
 def pages_for(tokens: int) -> int:
@@ -48,6 +50,29 @@ def _chain(prompt: Prompt, pages: int) -> list[bytes]:
         parent = page_hash(parent, prompt.token_ids, page, prompt.spans)
         hashes.append(parent)
     return hashes
+
+
+def branch_lengths(prompt: Prompt) -> tuple[int, ...]:
+    """The whole pages before each of the prompt's branch points, in tokens."""
+    return tuple(point // PAGE_SIZE * PAGE_SIZE for point in prompt.branch_points)
+
+
+def checkpoint_lengths(prompt: Prompt) -> tuple[int, ...]:
+    """Where a recurrent state is worth saving: at the branch points, after each image and video, and at the end."""
+    last = len(prompt.token_ids) - 1
+    # A token that closes the item follows its last span.
+    ends = (span.end + 1 for span in prompt.spans if not span.rows or span.rows.stop == span.media.grid.tokens)
+    lengths = (*prompt.branch_points, *ends, *range(0, last, PROMPT_CHECKPOINT_TOKENS), last)
+    return tuple(sorted({min(length, last) // PAGE_SIZE * PAGE_SIZE for length in lengths}))
+
+
+def spaced_checkpoints(lengths: Iterable[int], after: int = 0) -> list[int]:
+    """In order, without those that are only a page past the one before, which serves their requests nearly as well."""
+    spaced = [after]
+    for length in sorted(lengths):
+        if length > spaced[-1] + PAGE_SIZE:
+            spaced.append(length)
+    return spaced[1:]
 
 
 def fingerprint(key: bytes) -> int:

@@ -9,6 +9,8 @@ import numpy as np
 from vl_engine.protocol.adapter import Adapter
 
 ON_DEVICE = -1  # in place of a token id: the token last sampled in the batch slot, which the host has not read yet
+ZERO_STATE = -1  # in place of a state's slot, for a sequence that starts
+MAX_HEAD_TOKENS = 8  # in a draft of the MTP head
 
 
 class MediaPlacement(NamedTuple):
@@ -26,6 +28,25 @@ class ScoredTokens(NamedTuple):
     indices: np.ndarray  # [scored]: in the step, of the token before each
     token_ids: np.ndarray  # [scored]
     alternatives: int
+
+
+class StateInputs(NamedTuple):
+    """The slots of recurrent state that a step reads and writes: see `StateBatch`."""
+
+    sources: np.ndarray  # [sequences]
+    targets: np.ndarray  # [sequences]
+    saves: np.ndarray  # [tokens]
+    tentative: np.ndarray  # bool [decodes]
+
+
+class HeadInputs(NamedTuple):
+    """What the MTP head needs. Its guesses are `ON_DEVICE` in a step that is planned before they have been read."""
+
+    # bool [decodes]: the row was planned as if all of its sequence's unread draft were right. The device moves it back.
+    lagging: np.ndarray
+    next_ids: np.ndarray  # [tokens]: the token after each, or -1 - the row of logits that gives it
+    capacities: np.ndarray  # [sampled sequences]: the tokens that its pages hold
+    guesses: int  # to make for each of them
 
 
 @dataclass(frozen=True)
@@ -48,6 +69,13 @@ class StepInputs:
     scored: ScoredTokens | None = None
     decode_token_ids: np.ndarray | int = ON_DEVICE  # [decodes], or one value for all
     adapter_slots: np.ndarray | None = None  # [tokens], with -1 for the base model; None if no token has an adapter
+    states: StateInputs | None = None
+    head: HeadInputs | None = None
+
+    def run_starts(self) -> np.ndarray:
+        """[decodes]: for each, the row of its sequence's first decode. Those after that are its draft."""
+        rows = np.arange(self.num_decodes)
+        return np.maximum.accumulate(rows * (np.diff(self.batch_slots[: self.num_decodes], prepend=-1) != 0))
 
     def sampled_positions(self, has_drafts: bool) -> tuple[np.ndarray, np.ndarray]:
         """For each sampled sequence: its batch slot, and its length before the token to sample and before any draft."""

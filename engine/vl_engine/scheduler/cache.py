@@ -6,6 +6,7 @@ share one prefill.
 """
 
 from vl_engine.protocol.prefix import PAGE_SIZE, is_advertised, pages_for
+from vl_engine.protocol.step import StepInputs
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.scheduler.sequence import Sequence
 
@@ -52,15 +53,15 @@ class CacheManager:
 
     def adopt(self, sequence: Sequence) -> int:
         """Swaps reserved pages for those that others have committed since. Returns the tokens now computed."""
-        computed = sequence.computed
-        while (column := computed // PAGE_SIZE) < sequence.reusable_pages:
-            if (page := self.pool.find(sequence.page_hash(column))) is None:
-                break
-            self.pool.share(page)
-            self.pool.release([sequence.pages[column]])
-            sequence.pages[column] = self._table_updates[sequence.batch_slot, column] = page
-            self._committed[sequence], computed = column + 1, (column + 1) * PAGE_SIZE
-        return computed
+        return self._swap_pages(sequence, self._later_pages(sequence))
+
+    def can_start(self, sequence: Sequence) -> bool:
+        """Whether this step can read what the sequence has adopted."""
+        return True
+
+    def commit_chunk(self, sequence: Sequence, start: int) -> None:
+        """The step prefills the sequence from `start` to its `computed`."""
+        self.commit(sequence)
 
     def commit(self, sequence: Sequence) -> None:
         """Offers the sequence's full pages to the others."""
@@ -69,6 +70,10 @@ class CacheManager:
             if self.pool.publish(sequence.pages[column], sequence.page_hash(column), is_advertised(column)):
                 self._newly_committed.append(sequence.pages[column])
         self._committed[sequence] = full
+
+    def can_take_back(self, sequence: Sequence) -> bool:
+        """Whether the sequence's last token of the latest step can be computed again in place."""
+        return True
 
     def truncate(self, sequence: Sequence, tokens: int) -> None:
         """Takes back what lies past so many tokens, as a rejected draft does."""
@@ -90,6 +95,10 @@ class CacheManager:
         updates, self._table_updates = self._table_updates, {}
         return updates
 
+    def with_states(self, inputs: StepInputs) -> StepInputs:
+        """Ends the planning of a step, and adds what its recurrent layers need."""
+        return inputs
+
     def roll_back(self) -> None:
         """Withdraws what the latest step was to compute. Every running sequence must then be released."""
         self.pool.unpublish(self._newly_committed)
@@ -99,6 +108,19 @@ class CacheManager:
     def leaks(self) -> list[str]:
         """What is amiss, given that no sequence is left."""
         return self.pool.leaks()
+
+    def _later_pages(self, sequence: Sequence) -> list[int]:
+        """The cached pages that continue what the sequence has computed."""
+        columns = range(sequence.computed // PAGE_SIZE, sequence.reusable_pages)
+        return self.pool.match(map(sequence.page_hash, columns))
+
+    def _swap_pages(self, sequence: Sequence, pages: list[int]) -> int:
+        for column, page in enumerate(pages, sequence.computed // PAGE_SIZE):
+            self.pool.share(page)
+            self.pool.release([sequence.pages[column]])
+            sequence.pages[column] = self._table_updates[sequence.batch_slot, column] = page
+            self._committed[sequence] = column + 1
+        return self._committed[sequence] * PAGE_SIZE if pages else sequence.computed
 
     def _append(self, sequence: Sequence, page: int) -> None:
         self._table_updates[sequence.batch_slot, len(sequence.pages)] = page

@@ -1,7 +1,7 @@
 """The pages of the KV cache: who holds each one, and which prefix it stores."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vl_engine.protocol.prefix import fingerprint
 
@@ -12,7 +12,7 @@ class PagePool:
     def __init__(self, size: int, retain: bool = True) -> None:
         self.size = size
         self.advertised: set[int] = set()  # fingerprints of the cached pages that routers are told about
-        self._retain = retain  # whether a page keeps its prefix after its last holder has gone
+        self.retains = retain  # whether a page keeps its prefix after its last holder has gone
         self._holders = [0] * size
         self._digests: list[bytes | None] = [None] * size
         self._by_digest: dict[bytes, int] = {}
@@ -29,7 +29,7 @@ class PagePool:
     def find(self, digest: bytes) -> int | None:
         return self._by_digest.get(digest)
 
-    def match(self, digests: Sequence[bytes]) -> list[int]:
+    def match(self, digests: Iterable[bytes]) -> list[int]:
         """The pages of the longest cached prefix."""
         pages = []
         for digest in digests:
@@ -72,7 +72,7 @@ class PagePool:
         """Takes back one sequence's pages. The last are evicted first: a prefix is useless without its start."""
         for page in reversed(pages):
             self._holders[page] -= 1
-            if not keep or not (self._retain or self._holders[page]):
+            if not keep or not (self.retains or self._holders[page]):
                 self._erase(page)
             if self._holders[page]:
                 continue

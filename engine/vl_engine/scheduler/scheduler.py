@@ -108,9 +108,9 @@ class Scheduler:
         It looks only a step's budget ahead: encoding more would delay the first token of those at the front.
         """
         wanted: dict[EmbeddingEntry, None] = {}
-        ahead, budget = 0, self._budget.tokens
+        ahead, budget, decoding = 0, self._budget.tokens, Status.DECODING
         for sequence in self.running:
-            if sequence.status is Status.DECODING or sequence in self.policy.deferred:
+            if sequence.status is decoding or sequence in self.policy.deferred:
                 continue
             reach = sequence.uncomputed
             for span, entry in sequence.held:
@@ -125,11 +125,11 @@ class Scheduler:
                 break
         return list(wanted)
 
-    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None) -> ScheduledBatch:
+    def schedule(self, drafts: Mapping[Sequence, list[int]] | None = None, lookahead: int = 0) -> ScheduledBatch:
         """Decoding sequences get a token each, and the others share the rest of the budget, in order.
 
-        Drafts get what is then left. Give them only when every token has been appended, and follow a step that has
-        any with `accept_drafts` before the next `admit`.
+        Drafts get what is then left. Their tokens count as computed until `reject_drafts` takes them back.
+        Each sampled sequence gets room for `lookahead` more tokens, if pages are free.
         """
         self.cache.start_step()
         decodes, prefilling = self._schedule_decodes()
@@ -139,10 +139,10 @@ class Scheduler:
             if sequence in self.policy.deferred or sequence in self.paused:
                 continue
             self._advance(sequence, start := self.cache.adopt(sequence), cached=True)
-            if not (count := min(sequence.ready_tokens, budget)):
+            if not (count := min(sequence.ready_tokens, budget)) or not self.cache.can_start(sequence):
                 continue
             self._advance(sequence, start + count)
-            self.cache.commit(sequence)
+            self.cache.commit_chunk(sequence, start)
             if not sequence.uncomputed:
                 sequence.status = Status.DECODING
                 sampled.append(sequence)
@@ -151,22 +151,27 @@ class Scheduler:
         if not decodes and not chunks:
             return ScheduledBatch([], [], [], {}, {})
         fitted = self._schedule_drafts(decodes, drafts, min(budget, self._max_logits - len(sampled))) if drafts else {}
+        for sequence in sampled if lookahead else ():
+            self.cache.extend(
+                sequence, min(sequence.computed + lookahead, sequence.max_len, self.cache.capacity(sequence))
+            )
         self._budget.count_step()
         return ScheduledBatch(decodes, chunks, sampled, fitted, self.cache.take_table_updates())
 
-    def accept_drafts(self, sequence: Sequence, count: int) -> None:
-        """Keeps the first `count` drafts that a step has checked. Call it before appending that step's tokens."""
-        if sequence.decoding:  # otherwise it has ended since
-            self.cache.truncate(sequence, len(sequence.tokens) + count)
+    def reject_drafts(self, sequence: Sequence, count: int) -> None:
+        """Takes back so many tokens of a step's draft. The next step may have been planned already."""
+        if sequence.decoding:  # otherwise it has ended or been preempted since
+            self.cache.truncate(sequence, sequence.computed - count)
 
     def pause(self, sequence: Sequence) -> None:
         """The latest step gives the sequence no token. Its last one is computed again once it has left `paused`."""
         self.paused.add(sequence)
-        if sequence.spans and sequence.spans[-1].end == len(sequence.tokens):  # that token needs its embedding again
+        needs_embedding = sequence.spans and sequence.spans[-1].end == len(sequence.tokens)
+        if needs_embedding or not self.cache.can_take_back(sequence):
             self.running.remove(sequence)
             self._preempt(sequence)
         else:
-            self.accept_drafts(sequence, 0)
+            self.cache.truncate(sequence, len(sequence.tokens))
             sequence.computed, sequence.status = len(sequence.tokens) - 1, Status.PREFILLING
 
     def roll_back(self) -> None:
@@ -225,10 +230,14 @@ class Scheduler:
         # Preemption shortens the list from its end, so a victim has not been scheduled in this step.
         for sequence in self.running:
             if sequence.status is not decoding:
-                if len(sequence.tokens) <= len(sequence.pages) * PAGE_SIZE or self._grow(sequence):
+                if len(sequence.tokens) <= len(sequence.pages) * PAGE_SIZE or self._grow(
+                    sequence, len(sequence.tokens)
+                ):
                     prefilling.append(sequence)
-            elif sequence.computed + 1 < sequence.max_len and (sequence.computed % PAGE_SIZE or self._grow(sequence)):
-                sequence.computed += 1
+            elif (length := sequence.computed + 1) < sequence.max_len and (
+                length % PAGE_SIZE != 1 or self._grow(sequence, length)
+            ):
+                sequence.computed = length
                 decodes.append(sequence)
         return decodes, prefilling
 
@@ -240,16 +249,14 @@ class Scheduler:
         for index, sequence in enumerate(decodes):
             end = min(sequence.max_len - 1, self.cache.capacity(sequence))
             if draft := drafts.get(sequence, [])[: max(min(most, end - sequence.computed), 0)]:
-                assert sequence.computed == len(sequence.tokens), "a draft follows a token that the host knows"
                 fitted[index], most = draft, most - len(draft)
                 sequence.computed += len(draft)
                 self.cache.extend(sequence, sequence.computed)
         return fitted
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Adds a page, at the cost of the last sequences in the order. Fails if the sequence is itself the last."""
+    def _grow(self, sequence: Sequence, tokens: int) -> bool:
+        """Adds pages, at the cost of the last sequences in the order. Fails if the sequence is itself the last."""
         self.cache.commit(sequence)
-        tokens = len(sequence.pages) * PAGE_SIZE + 1
         while self.cache.capacity(sequence) < tokens:
             if self._preempt_last() is sequence:
                 return False

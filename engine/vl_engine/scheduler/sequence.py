@@ -60,6 +60,9 @@ class Sequence:
     prediction: tuple[int, ...] = ()  # tokens that its answer is expected to repeat
     scheduling: SchedulingClass = SchedulingClass()
     adapter: Adapter | None = None
+    # For a model with recurrent state: where it is saved in the prompt, and those of them that are its branch points.
+    checkpoint_lengths: tuple[int, ...] = ()
+    branch_lengths: tuple[int, ...] = ()
     scores: PromptScores | None = None  # while it owes its prompt's logprobs
     prefill: PrefillRecord = field(default_factory=PrefillRecord)
     status: Status = Status.WAITING

@@ -64,20 +64,22 @@ def _decodes(batch: ScheduledBatch) -> _Decodes:
     if batch.drafts:
         sequences, lengths, token_ids = [], [], []
         for index, sequence in enumerate(batch.decodes):
-            tokens = [sequence.tokens[-1], *batch.drafts.get(index, ())]
+            draft = batch.drafts.get(index, ())
+            first = sequence.computed - len(draft)
+            tokens = [sequence.tokens[-1] if len(sequence.tokens) == first else ON_DEVICE, *draft]
             sequences += [sequence] * len(tokens)
-            lengths += range(len(sequence.tokens), sequence.computed + 1)
+            lengths += range(first, sequence.computed + 1)
             token_ids += tokens
-        pages = [each.pages[(length - 1) // PAGE_SIZE] for each, length in zip(sequences, lengths, strict=True)]
     else:
         token_ids = [each.tokens[-1] if len(each.tokens) == each.computed else ON_DEVICE for each in sequences]
-        pages = [each.pages[-1] for each in sequences]
     seq_lens = _array(lengths)
+    columns, offsets = np.divmod(seq_lens - 1, PAGE_SIZE)
+    pages = [each.pages[column] for each, column in zip(sequences, columns.tolist(), strict=True)]
     return _Decodes(
         token_ids=_array(token_ids),
         batch_slots=_array([each.batch_slot for each in sequences]),
         seq_lens=seq_lens,
-        kv_slots=_array(pages) * PAGE_SIZE + (seq_lens - 1) % PAGE_SIZE,
+        kv_slots=_array(pages) * PAGE_SIZE + offsets,
         positions=seq_lens - 1 + _array([each.position_offset for each in sequences]),
     )
 

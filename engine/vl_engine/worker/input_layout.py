@@ -42,17 +42,25 @@ class InputViews(NamedTuple):
     logits_sharing: Any = None  # [logits * FIELDS]
 
 
+def aligned_size(sizes: list[int]) -> int:
+    return sum(size + size % 2 for size in sizes)
+
+
+def aligned_parts(flat: Any, sizes: list[int]) -> list[Any]:
+    """Each starts at a multiple of 16 bytes."""
+    parts, start = [], 0
+    for size in sizes:
+        parts.append(flat[start : start + size])
+        start += size + size % 2
+    return parts
+
+
 def flat_size(shape: StepShape) -> int:
-    return sum(size + size % 2 for size in _sizes(shape))
+    return aligned_size(_sizes(shape))
 
 
 def split(flat: Any, shape: StepShape) -> InputViews:
-    """Each part starts at a multiple of 16 bytes."""
-    parts, start = [], 0
-    for size in _sizes(shape):
-        parts.append(flat[start : start + size])
-        start += size + size % 2
-    return InputViews(*parts)
+    return InputViews(*aligned_parts(flat, _sizes(shape)))
 
 
 def blank(shape: StepShape) -> np.ndarray:

@@ -15,18 +15,24 @@ from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import LOGPROB_CHUNK_ROWS, scored_rows
 from vl_engine.protocol.prefix import pages_for
 from vl_engine.protocol.step import ScoredTokens, StepInputs
+from vl_engine.worker.acceptance import kept_rows
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.graphs import Capture, DecoderGraphs
+from vl_engine.worker.head_runner import HeadRunner
 from vl_engine.worker.input_layout import StepShape, add_sharing, lay_out, split
 from vl_engine.worker.sampling.logprobs import token_logprobs
 from vl_engine.worker.shared_prefixes import SharedPrefixes
+from vl_engine.worker.state_runner import StateRunner
 from vl_kernels import ALL_GRAPHS, GraphKind, LoraRows, PagedBatch
 from vl_kernels.sharing import FIELDS
 
 
 class ModelRunner:
-    """For each step, every rank calls `forward` and then, if the step has logits, `keep_sampled`."""
+    """For each step, every rank calls `forward` and then, if the step has logits, `keep_sampled`.
+
+    If the step has states to roll back or an MTP head to run, `settle_drafts` follows.
+    """
 
     def __init__(
         self,
@@ -36,6 +42,7 @@ class ModelRunner:
         embeddings: Mapping[bytes, Tensor],
         buffer: CollectiveBuffer,
         adapters: AdapterRunner,
+        state_slots: int = 0,
     ) -> None:
         self._model, self._limits, self._embeddings, self._buffer = model, limits, embeddings, buffer
         self._copier, device = model.copier, model.copier.device
@@ -50,6 +57,11 @@ class ModelRunner:
         self._adapters = adapters
         self.graphs: DecoderGraphs | None = None
         self.adapter_graphs: DecoderGraphs | None = None  # so that a step with no adapter launches no LoRA kernel
+        self._head = (
+            HeadRunner(model, limits, buffer, self._last_tokens, self._page_table) if model.decoder.mtp else None
+        )
+        self._hidden: Tensor | None = None  # of all the step's tokens, for the head
+        self.states = StateRunner(model, limits, state_slots) if model.decoder.state_specs else None
         # Last of all, so that the allocator leaves no gaps around it.
         self.kv_cache = KVCache(model.decoder.cache_specs(KVSpec), pages, model.dtype, device)
 
@@ -71,11 +83,14 @@ class ModelRunner:
         self._logits, self._sampled_slots, self._prompt_logprobs = None, None, []
         hidden = unless_out_of_memory(lambda: self.replay(inputs, shape) if padded else self.run_eagerly(inputs, shape))
         if hidden is None:
-            last_layer_tokens = shape.tokens if inputs.scored else shape.logits or shape.tokens
+            last_layer_tokens = shape.tokens if inputs.scored or self._head else shape.logits or shape.tokens
             sizes = decoder.all_reduce_sizes(shape.tokens, last_layer_tokens)
             self._buffer.join_all_reduces(group, sizes[group.all_reduces - all_reduces :], self._model.dtype)
+        self._hidden = hidden if inputs.head else None
         if inputs.scored:
             hidden = self._score(hidden, inputs.scored, inputs)
+        elif self._head and shape.chunks and rows and hidden is not None:
+            hidden = unless_out_of_memory(partial(self._rows_of, hidden, inputs.logits_indices))
         if not rows:
             return hidden is not None
         self._logits = self._gather_logits(None if hidden is None else hidden[:rows], inputs, inputs.logits_indices)
@@ -92,16 +107,37 @@ class ModelRunner:
         blocks, self._prompt_logprobs = self._prompt_logprobs, []
         return blocks
 
-    def keep_sampled(self, rows: int, tokens: Tensor | None) -> None:
-        """Stores the sampled tokens as the next step's inputs. Only rank 0 has them, and only if the step succeeded.
+    def keep_sampled(self, rows: int, tokens: Tensor | None) -> Tensor | None:
+        """Stores the sampled tokens as the next step's inputs. Rank 0 has them if the step succeeded, and all get them.
 
-        A slot with a draft gets any one of its tokens. The host reads them, and sends the right one with the next step.
+        A slot with a draft gets any one of its tokens. The head or the host then puts the right one in its place.
         """
         if self._model.group.tp.size > 1:
             shared = self._broadcast[:rows]
             tokens = self._model.group.broadcast(shared if tokens is None else shared.copy_(tokens))
         if tokens is not None and self._sampled_slots is not None:
             self._last_tokens.scatter_(0, self._sampled_slots[:rows], tokens)
+        return tokens
+
+    def settle_drafts(self, inputs: StepInputs, drafted: np.ndarray, tokens: Tensor | None) -> list[Tensor] | None:
+        """Advances the states by the rows that stand, and runs the head. Returns as `HeadRunner.run` does."""
+        hidden, self._hidden = self._hidden, None
+        sampled = self._broadcast[:0] if tokens is None else tokens
+
+        def replay() -> tuple[ForwardBatch, Tensor]:
+            shape, kept = StepShape.of(inputs), kept_rows(inputs, drafted, sampled, self._copier)
+            self._write_slots(inputs, shape)
+            batch = self._forward_batch(
+                self._copier.upload(lay_out(inputs, shape))[0], shape, None, inputs, None, False
+            )
+            if inputs.states and batch.state_cache and batch.states and inputs.states.tentative.any():
+                self._model.decoder.replay(batch.state_cache, batch.states, kept)
+            return batch, kept
+
+        replayed = unless_out_of_memory(replay)
+        if self._head and hidden is not None:
+            return self._head.run(inputs, hidden, sampled, *replayed or (None, sampled))
+        return [] if replayed else None
 
     def _gather_logits(self, hidden: Tensor | None, inputs: StepInputs, indices: np.ndarray) -> Tensor | None:
         """[ranks, rows, vocabulary shard], or None if memory has run out. The rank joins the collective either way.
@@ -174,7 +210,21 @@ class ModelRunner:
         may_share: bool = True,
     ) -> Tensor:
         """Without `eager` this is what a graph captures, and so may depend on nothing but the shape and tensors."""
+        return self._model.decoder(self._forward_batch(flat, shape, media, eager, adapter_slots, may_share))
+
+    def _forward_batch(
+        self,
+        flat: Tensor,
+        shape: StepShape,
+        media: Tensor | None,
+        eager: StepInputs | None,
+        adapter_slots: Tensor | None,
+        may_share: bool,
+    ) -> ForwardBatch:
         views, table, chunks = split(flat, shape), self._page_table, None
+        states = self.states.batch(shape, views.query_starts) if self.states else None
+        if self._head:
+            self._head.correct(views, shape.decodes, states)
         if eager:
             table = table[:, : pages_for(int(eager.seq_lens.max()))]
             query_lens, seq_lens = np.diff(eager.query_starts[shape.decodes :]), eager.seq_lens[shape.decodes :]
@@ -184,7 +234,7 @@ class ModelRunner:
         input_ids = torch.where(views.token_ids < 0, self._last_tokens.index_select(0, slots), views.token_ids)
         if shape.chunks:
             longest_chunk = max(chunks)[0] if chunks else shape.tokens
-            if not (eager and eager.scored):  # which takes every token through the last layer
+            if not (self._head or (eager and eager.scored)):  # which take every token through the last layer
                 starts = torch.arange(shape.logits + 1, device=flat.device)
                 logits_table = table.index_select(0, views.logits_batch_slots)
                 sharing = views.logits_sharing.view(-1, FIELDS) if may_share else None
@@ -196,7 +246,7 @@ class ModelRunner:
         adapters = logits_adapters = None if adapter_slots is None else LoraRows.of(adapter_slots[: shape.tokens])
         if adapter_slots is not None and logits_attention:
             logits_adapters = LoraRows.of(adapter_slots.index_select(0, views.logits_indices))
-        batch = ForwardBatch(
+        return ForwardBatch(
             input_ids=input_ids,
             positions=views.positions.view(-1, 3),
             kv_slots=views.kv_slots,
@@ -209,12 +259,20 @@ class ModelRunner:
             logits_attention=logits_attention,
             adapters=adapters,
             logits_adapters=logits_adapters,
+            state_cache=self.states.cache if self.states else None,
+            states=states,
         )
-        return self._model.decoder(batch)
+
+    def _write_slots(self, inputs: StepInputs, shape: StepShape) -> None:
+        if self.states:
+            self.states.write(inputs, shape)
+        if self._head:
+            self._head.write(inputs, shape)
 
     def run_eagerly(self, inputs: StepInputs, shape: StepShape) -> Tensor:
         """The final hidden states, from tensors of this step's own. Only the self-test asks for a padded shape."""
         self._write_page_table(inputs.table_updates)
+        self._write_slots(inputs, shape)
         laid_out = lay_out(inputs, shape)
         shares = add_sharing(laid_out, inputs, shape, self._prefixes)
         (flat,), media = self._copier.upload(laid_out), None
@@ -232,6 +290,7 @@ class ModelRunner:
             self._adapter_slots[: shape.tokens].copy_(adapter_slots)
         assert graphs
         self._write_page_table(inputs.table_updates)
+        self._write_slots(inputs, shape)
         self._place_media(inputs, graphs.media)
         laid_out = lay_out(inputs, shape)
         add_sharing(laid_out, inputs, shape, self._prefixes)

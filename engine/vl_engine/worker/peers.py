@@ -18,11 +18,14 @@ class Peers(NamedTuple):
             return [value]
         return [value, *(peer.recv() for peer in self.connections)]
 
-    def all_gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank. It waits for them all."""
-        values = self.gather(value)
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
         if self.rank:
             return self.connections[0].recv()
         for peer in self.connections:
-            peer.send(values)
-        return values
+            peer.send(value)
+        return value
+
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. It waits for them all."""
+        return self.broadcast(self.gather(value))

@@ -13,7 +13,7 @@ from vl_engine.errors import StartupError
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.startup import CandidateCrashed
-from vl_engine.protocol.step import MediaPlacement, StepInputs
+from vl_engine.protocol.step import ZERO_STATE, MediaPlacement, StateInputs, StepInputs
 from vl_engine.worker.graphs import Capture
 from vl_engine.worker.input_layout import StepShape
 from vl_engine.worker.startup_channel import StartupChannel
@@ -166,6 +166,13 @@ def _made_up_step(sequences: list[tuple[int, int, int, int]], decodes: int) -> S
         logits_indices=starts[1:] - 1,
         table_updates=np.stack([slots, np.zeros_like(slots), pages]),
         placements=[MediaPlacement(_IMAGE, 0, end - 2, 2) for end in starts[decodes + 1 :].tolist()],
+        # Each writes a state that it does not read, so that the step can be repeated. Decodes go on from the prompt's.
+        states=StateInputs(
+            sources=np.where(firsts > 0, 0, ZERO_STATE),
+            targets=np.where(firsts > 0, 1, 2 if decodes else 0),
+            saves=np.full(len(places), -1),
+            tentative=np.zeros(decodes, bool),
+        ),
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.working_memory import collective_buffer_bytes
 from vl_engine.protocol.step import AdapterResult, AdapterWork, EncoderBatch, StepInputs, StepPlan
 from vl_engine.structured.masks import Masks
+from vl_engine.worker.acceptance import drafted_rows
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
 from vl_engine.worker.cpu_threads import CpuThreads
@@ -47,6 +49,7 @@ class StepResult:
     decoded: bool = False
     sampled: SamplerOutput | None = None
     pooled: Tensor | None = None  # in place of `sampled`, for an embedding or a reranking model: [sequences, outputs]
+    guesses: Tensor | None = None  # of the MTP head: [sampled sequences, guesses]
     prompt_logprobs: Sequence[list[Tensor]] = ()  # see `ModelRunner.take_prompt_logprobs`
 
 
@@ -54,14 +57,21 @@ class Worker:
     """For each step, every rank calls `execute` and then `finish`. Only rank 0 has a sampler."""
 
     def __init__(
-        self, model: VisionLanguageModel, limits: EngineLimits, pages: int, sampler: Sampler | None = None
+        self,
+        model: VisionLanguageModel,
+        limits: EngineLimits,
+        pages: int,
+        sampler: Sampler | None = None,
+        state_slots: int = 0,
     ) -> None:
         self.model, self.limits, self.sampler = model, limits, sampler
         buffer = CollectiveBuffer(collective_buffer_bytes(model, limits), model.copier.device)
         self.adapters = AdapterRunner(model, limits)
         self.encoder_runner = EncoderRunner(model, limits, buffer, self.adapters.encoders)
         runner = PoolingRunner if model.config.pooling else ModelRunner
-        self.model_runner = runner(model, limits, pages, self.encoder_runner.embeddings, buffer, self.adapters)
+        self.model_runner = runner(
+            model, limits, pages, self.encoder_runner.embeddings, buffer, self.adapters, state_slots
+        )
         self.threads = CpuThreads()
         self._reserved: Tensor | None = None
 
@@ -79,13 +89,13 @@ class Worker:
             lost = set() if result.encoded else {item.key for item in plan.encoder.items}
             if inputs and any(placement.key in lost for placement in inputs.placements):
                 inputs = None
-        self._inputs = inputs
+        self._inputs, self._peers = inputs, peers
         if inputs:
             result.decoded = all(peers.gather(self.model_runner.forward(inputs)))
 
     def finish(self, sampling: Sampling | None) -> StepResult:
         """Samples, and keeps the tokens on the device for the next step."""
-        result, inputs = self._result, self._inputs
+        result, inputs, tokens = self._result, self._inputs, None
         if isinstance(self.model_runner, PoolingRunner):
             if inputs and len(inputs.logits_indices) and result.decoded:
                 result.pooled = self.model_runner.take_pooled()
@@ -93,9 +103,11 @@ class Worker:
             if sampling and result.decoded:
                 result.sampled = unless_out_of_memory(partial(self._sample, inputs, sampling))
                 result.decoded = result.sampled is not None
-            self.model_runner.keep_sampled(
+            tokens = self.model_runner.keep_sampled(
                 len(inputs.logits_indices), result.sampled.tokens if result.sampled else None
             )
+        if inputs and (inputs.head or (inputs.states and inputs.states.tentative.any())):
+            self._settle_drafts(inputs, sampling, tokens)
         result.prompt_logprobs, result.end = self.model_runner.take_prompt_logprobs(), self.model.copier.record_event()
         return result
 
@@ -130,5 +142,18 @@ class Worker:
 
     def _sample(self, inputs: StepInputs, sampling: Sampling) -> SamplerOutput:
         assert self.sampler
-        logits, positions = self.model_runner.take_logits(), inputs.sampled_positions(bool(sampling.drafts))
-        return self.sampler.sample(logits, sampling.sequences, *positions, sampling.drafts, sampling.masks)
+        logits, (slots, lengths) = self.model_runner.take_logits(), inputs.sampled_positions(bool(sampling.drafts))
+        if inputs.head:  # the plan's lengths may count rejected drafts, which the host has read since
+            lengths = np.minimum(lengths, [len(sequence.tokens) for sequence in sampling.sequences])
+        return self.sampler.sample(logits, sampling.sequences, slots, lengths, sampling.drafts, sampling.masks)
+
+    def _settle_drafts(self, inputs: StepInputs, sampling: Sampling | None, tokens: Tensor | None) -> None:
+        """Only rank 0 knows whether the step has succeeded so far, and what the constraints allow."""
+        result = self._result
+        own = drafted_rows(inputs, sampling.drafts, result.sampled) if sampling and result.decoded else None
+        if (drafted := self._peers.broadcast(own)) is None:
+            return
+        guesses = self.model_runner.settle_drafts(inputs, drafted, tokens)
+        result.guesses, result.decoded = guesses[0] if guesses else None, all(self._peers.gather(guesses is not None))
+        if not result.decoded:
+            result.sampled = None

@@ -105,7 +105,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     def read_json(name: str) -> dict:
         return json.loads((folder / name).read_bytes()) if (folder / name).exists() else {}
 
-    family = SimpleNamespace(text_tokens=frozenset)
+    family = SimpleNamespace(word_pattern=None, text_tokens=frozenset)
     return Tokenizer(SimpleNamespace(tokenizer_folder=folder, read_json=read_json, family=family))  # type: ignore[arg-type]
 
 

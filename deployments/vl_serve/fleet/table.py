@@ -163,7 +163,7 @@ class RoutingTable:
     def _own_cost(self, load: ReplicaLoad, profile: RequestProfile) -> tuple[np.ndarray, cost.FloatOrArray]:
         """The request's seconds of prefill at each replica, and how many of its images that replica lacks."""
         cached = np.zeros(len(self._names))
-        # Engines evict a prefix from its end, so a replica that holds a prefix also holds the shorter ones.
+        # Only a replica's longest prefix counts, so a length is skipped if its holders all have the next one too.
         holders = [self._holders(key) for _, key in profile.prefix_hashes]
         for (length, _), these, further in zip(profile.prefix_hashes, holders, [*holders[1:], 0], strict=False):
             if these & ~further:

@@ -90,6 +90,13 @@ def is_advertised(page: int) -> bool:
 
 
 def prefix_hashes(prompt: Prompt) -> list[tuple[int, int]]:
-    """Pairs of a prefix length in tokens and the fingerprint that an engine advertises while it holds that prefix."""
-    pages = enumerate(page_hashes(prompt))
-    return [((page + 1) * PAGE_SIZE, fingerprint(digest)) for page, digest in pages if is_advertised(page)]
+    """Pairs of a prefix length in tokens and the fingerprint that an engine advertises while it holds that prefix.
+
+    An engine with recurrent state advertises only its checkpoints, and an earlier request may have left one anywhere.
+    """
+    reusable = (len(prompt.token_ids) - 1) // PAGE_SIZE
+    return [
+        ((page + 1) * PAGE_SIZE, fingerprint(digest))
+        for page, digest in enumerate(page_hashes(prompt))
+        if (page < reusable if prompt.needs_checkpoint else is_advertised(page))
+    ]

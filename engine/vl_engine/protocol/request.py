@@ -134,6 +134,7 @@ class Prompt:
     adapter: Adapter | None = None
     shared_tokens: int = 0  # at its start: a system prompt and tools, whose pages take `shared_salt` in place of `salt`
     shared_salt: bytes = b""  # the salt without the end user
+    needs_checkpoint: bool = False  # its model has recurrent state, so a prefix hit can end only where one was saved
     branch_points: tuple[int, ...] = ()  # how many tokens later requests are likely to share; for recurrent state
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vl_engine.protocol.prefix import fingerprint, prefix_hashes
+from vl_engine.protocol.prefix import checkpoint_lengths, fingerprint, prefix_hashes, spaced_checkpoints
 from vl_engine.protocol.request import Prompt, Request, SchedulingClass
 from vl_engine.protocol.stats import growth
 
@@ -47,6 +47,7 @@ class RequestProfile(NamedTuple):
     media: tuple[MediaProfile, ...] = ()
     scheduling: SchedulingClass = SchedulingClass()
     adapter: AdapterProfile | None = None
+    checkpoints: frozenset[int] | None = None  # with recurrent state: the lengths of the only prefixes that it leaves
 
     @classmethod
     def of(cls, request: Request, known_hashes: PrefixHashes | None = None) -> "RequestProfile":
@@ -55,7 +56,7 @@ class RequestProfile(NamedTuple):
         max_output = (params.max_tokens or 1) - min(sent)
         if params.prompt_logprobs is not None:  # such a prompt is computed whatever a replica has cached
             known_hashes = ()
-        adapter = request.prompt.adapter
+        prompt, adapter = request.prompt, request.prompt.adapter
         return cls(
             tokens=len(request.prompt.token_ids) + sum(sent),
             choices=len(request.choices),
@@ -65,6 +66,7 @@ class RequestProfile(NamedTuple):
             media=_media_profiles(request.prompt),
             scheduling=request.scheduling,
             adapter=AdapterProfile.of(adapter.digest, adapter.size) if adapter else None,
+            checkpoints=frozenset(spaced_checkpoints(checkpoint_lengths(prompt))) if prompt.needs_checkpoint else None,
         )
 
     @property
@@ -74,7 +76,8 @@ class RequestProfile(NamedTuple):
     @property
     def fingerprints(self) -> list[int]:
         """The prefixes, embeddings and adapter that a replica has cached once it has run this request."""
-        keys = [key for _, key in self.prefix_hashes] + [media.fingerprint for media in self.media]
+        keys = [key for length, key in self.prefix_hashes if self.checkpoints is None or length in self.checkpoints]
+        keys += [media.fingerprint for media in self.media]
         return [*keys, self.adapter.slot_key, self.adapter.file_key] if self.adapter else keys
 
 

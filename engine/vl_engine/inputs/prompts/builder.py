@@ -146,8 +146,10 @@ class PromptBuilder:
             prompt = await build_newest(source, build, self.max_model_len, room)
         else:
             prompt = await build(source)
-        branch_points = self._branches.find(prompt.token_ids) if self._branches else ()
-        prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter, branch_points=branch_points)
+        prompt = dataclasses.replace(prompt, salt=salt, adapter=adapter)
+        if self._branches:
+            branch_points = self._branches.find(prompt.token_ids)
+            prompt = dataclasses.replace(prompt, needs_checkpoint=True, branch_points=branch_points)
         if isinstance(source, Conversation) and source.end_user:
             shared = await asyncio.to_thread(self._shared_tokens, source, prompt)
             return dataclasses.replace(

@@ -76,7 +76,7 @@ def test_a_config_as_windows_saves_it_gives_the_same_settings(tmp_path):
     ("code", "heavy"),
     [
         ("import vl_serve.app", {"torch", "transformers"}),
-        ("import vl_serve.http.app, vl_serve.batch.job", {"torch", "transformers", "ray"}),
+        ("import vl_serve.http.app, vl_serve.batch.runner", {"torch", "transformers", "ray"}),
         ("from vl_serve.cli import parse; parse(['serve', 'demo'])", {"torch", "transformers", "ray", "pydantic"}),
     ],
 )

@@ -1,4 +1,4 @@
-"""Batch jobs: a file of requests on one engine, and the pages of many files on one engine or on Ray Data.
+"""Batch jobs: the lines of a file or the pages of documents, answered on one engine, on Ray Data or by a server.
 
 `Processor`, the stage for a Ray Data pipeline, is this package's whole public surface.
 """

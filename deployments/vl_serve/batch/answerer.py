@@ -1,125 +1,120 @@
-"""The one place where a job on files, with Ray or without, submits a request to its engine."""
+"""Sends a job's requests to an engine or a server, and decides whether each answer is complete."""
 
-import asyncio
-import dataclasses
 import hashlib
-import itertools
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vl_engine.client.engine import EngineClient
-from vl_engine.config.settings import EngineSettings
-from vl_engine.errors import EngineDeadError, EngineError, RequestError
-from vl_engine.frontend.generation import Frontend
-from vl_engine.inputs.prompts.conversation import Conversation
-from vl_engine.lora.store import AdapterStore
-from vl_engine.sampling_params import RepetitionDetectionParams, SamplingParams
-from vl_serve.batch.adapters import add_checked
-from vl_serve.batch.pages import THE_FILE, Page
-from vl_serve.batch.records import PageAnswer, failure
-from vl_serve.batch.retries import PAUSES_S
+from vl_engine.client.repetition import loop_start
+from vl_engine.credentials import without_credentials
+from vl_engine.errors import EngineDeadError, StartupError
+from vl_engine.retry import Retry
+from vl_serve.api.answers import read_answer
+from vl_serve.api.errors import as_api_error, status_of
+from vl_serve.api.service import Service
+from vl_serve.fleet.backend import LocalBackend
+from vl_serve.http.generation import GenerationEndpoint
+from vl_serve.http.routes import ROUTES
+from vl_serve.settings import Settings
 
-# For a page whose first answer looped.
-_SECOND_TRY: dict[str, Any] = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}
-_SHORTEST_LOOP = 256  # tokens
+ENDPOINTS = {path: spec.endpoint for path, spec in ROUTES.items() if isinstance(spec.endpoint, GenerationEndpoint)}
+INCOMPLETE = {
+    "length": "The length limit cut the answer short. Raise max_tokens or max_model_len.",
+    "repetition": "The answer fell into a loop.",
+}
+# For a failure that is not the request's fault, such as a renderer that was killed.
+ENGINE_RETRY = Retry("answer a request", lambda error: status_of(error) == 500, seconds=3)
+_SECOND_TRY = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}
+_SECOND_TRY_SHARE = 0.9  # of the first answer's length before its loop; a shorter answer has left something out
+
+Body = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    code: str = "invalid_request_error"
+    param: str | None = None
+    is_transient: bool = False  # it is no fault of the input's
+
+    @classmethod
+    def of(cls, cause: Exception) -> "Failure":
+        error = as_api_error(cause)
+        code = error.code or error.body()["error"]["type"]
+        return cls(without_credentials(str(error)), code, error.param, error.status >= 500)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An incomplete answer has both a body and a failure."""
+
+    body: Body | None = None
+    failure: Failure | None = None
+    retried: bool = False  # the first answer looped, and this is the second
+
+
+@dataclass(frozen=True)
+class Answerer:
+    post: Callable[[str, Body], Awaitable[Body]]  # raises EngineDeadError if nothing more will be answered
+    seed: int | None  # the job's
+    is_remote: bool = False
+
+    async def ask(self, url: str, body: Body, key: str | None, may_be_cut: bool = False) -> Reply:
+        """The seed follows from `key`, so the answer does not depend on the order, the engine or a restart.
+
+        Nothing is cut early unless the user asks for that, since a table of equal rows looks like a loop until it ends.
+        """
+        if ENDPOINTS[url].operation not in ("chat", "text_completion"):  # vectors and scores are never incomplete
+            return await self._ask_once(url, body)
+        if key is not None and body.get("seed") is None:
+            body = body | {"seed": int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])}
+        first = await self._ask_once(url, body)
+        if first.body is None:
+            return first
+        text, ending = read_answer(first.body)
+        start = None if ending == "stop" or body.get("ignore_eos") else loop_start(text)
+        if ending == "stop" or (ending == "length" and may_be_cut and start is None):
+            return first
+        if start is not None or ending == "repetition":
+            seed = {} if body.get("seed") is None else {"seed": int(body["seed"]) ^ 1}
+            ending, second = "repetition", await self._ask_once(url, body | _SECOND_TRY | seed)
+            if second.failure and second.failure.is_transient:
+                return second
+            other, other_ending = read_answer(second.body) if second.body else ("", None)
+            if other_ending == "stop" and len(other) >= _SECOND_TRY_SHARE * (start or 0):
+                return replace(second, retried=True)
+        return replace(first, failure=Failure(INCOMPLETE[ending], ending))
+
+    async def _ask_once(self, url: str, body: Body) -> Reply:
+        try:
+            return Reply(await ENGINE_RETRY.call_async(lambda: self.post(url, body)))
+        except EngineDeadError:
+            raise
+        except Exception as error:
+            return Reply(failure=Failure.of(error))
 
 
 @dataclass(frozen=True)
 class JobModel:
     """What every engine of a job runs."""
 
-    settings: EngineSettings
-    params: SamplingParams
-    adapters: dict[str, str] = field(default_factory=dict)  # from `check_adapters`
+    settings: Settings
+    adapters: dict[str, str]  # from `check_adapters`
+    trusted: bool = True  # its requests are the user's own, and may name any file
 
+    def answerer(self, engine: EngineClient) -> Answerer:
+        """The API of this engine, without HTTP."""
+        backend = LocalBackend(engine, log_requests=False)
+        service = Service(self.settings, engine.checkpoint, engine.tokenizer, backend, trusted=self.trusted)
+        for name, digest in self.adapters.items():  # an engine that starts late, or again, may find a newer version
+            if service.adapters.entries[name].adapter.digest.hex() != digest:
+                raise StartupError(f"The adapter {name!r} has changed since the job began. Run the job again.")
 
-@dataclass(frozen=True)
-class Question:
-    """What a job asks about each page."""
+        async def post(url: str, body: Body) -> Body:
+            endpoint = ENDPOINTS[url]
+            with service.request_context(endpoint.operation, endpoint.id_prefix, {}) as context:
+                formatter = await endpoint.accept(service, service.admit(context, body), body)
+                return formatter.whole(await formatter.generation.collect())
 
-    prompt: str
-    system_prompt: str | None = None
-
-    def messages(self, page: dict[str, Any]) -> list[dict[str, Any]]:
-        """`page` is a content part. It comes first, as in Qwen's training."""
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt is not None else []
-        return [*system, {"role": "user", "content": [page, {"type": "text", "text": self.prompt}]}]
-
-
-def _job_params(params: SamplingParams, settings: EngineSettings, context: int) -> SamplingParams:
-    """Turns the detection of loops on, unless the user has decided about it."""
-    if params.repetition_detection is not None or settings.repetition_detection is not None:
-        return params
-    rule = RepetitionDetectionParams.of(True)
-    # A loop must be known for one before a limit ends it. The page may take half of the context.
-    cap = min(params.max_tokens or settings.override_generation_config.get("max_new_tokens") or context, context // 2)
-    rule = dataclasses.replace(rule, min_loop_tokens=min(rule.min_loop_tokens, max(cap // 2, _SHORTEST_LOOP)))
-    return dataclasses.replace(params, repetition_detection=rule)
-
-
-class Answerer:
-    """Its requests may name any file or URL, since they are the user's own."""
-
-    def __init__(self, engine: EngineClient, model: JobModel) -> None:
-        settings, params = model.settings, model.params
-        decided = settings.but(max_model_len=engine.info.max_model_len)
-        self._frontend = Frontend(decided, engine.checkpoint, engine.tokenizer, trusted=True)
-        self._engine, self._seed = engine, settings.seed
-        self._params = _job_params(params, settings, engine.info.max_model_len)
-        self._ids = itertools.count()
-        self._adapters = AdapterStore(engine.checkpoint, engine.settings)  # its files last as long as it does
-        self._adapter = add_checked(self._adapters, settings, model.adapters)
-
-    async def answer_page(self, question: Question, page: Page, part: dict[str, Any]) -> PageAnswer:
-        """Its seed follows from the page, so the answer does not depend on the order, the engine or a restart."""
-        key = hashlib.sha256(f"{self._params.seed} {self._seed} {page.sha256} {page.number}".encode())
-        return await self.answer(question.messages(part), int.from_bytes(key.digest()[:7]), THE_FILE)
-
-    async def answer(self, messages: Any, seed: int | None = None, media_name: str | None = None) -> PageAnswer:
-        """A request's own failure is an answer with an error. Raises EngineDeadError if the engine has stopped."""
-        seed = self._params.seed if seed is None else seed
-        try:
-            conversation = self._frontend.builder.read_chat(messages)
-            if media_name:  # errors would otherwise name a part of messages that the user never wrote
-                conversation.media[:] = [dataclasses.replace(ref, param=media_name) for ref in conversation.media]
-            first = await self._generate(conversation, dataclasses.replace(self._params, seed=seed), retried=False)
-            if first["finish_reason"] != "repetition":
-                return first
-            again = dataclasses.replace(self._params, **_SECOND_TRY, seed=None if seed is None else seed ^ 1)
-            return await self._generate(conversation, again, retried=True)
-        except EngineDeadError:
-            raise
-        except (RequestError, EngineError) as error:
-            return failure(str(error))
-
-    async def _generate(self, conversation: Conversation, params: SamplingParams, retried: bool) -> PageAnswer:
-        for pause_s in PAUSES_S:
-            try:
-                return await self._generate_once(conversation, params, retried)
-            except EngineDeadError:
-                raise
-            except EngineError:  # no fault of the page's, such as a renderer that was killed
-                await asyncio.sleep(pause_s)
-        return await self._generate_once(conversation, params, retried)
-
-    async def _generate_once(self, conversation: Conversation, params: SamplingParams, retried: bool) -> PageAnswer:
-        id, stream = f"page-{next(self._ids)}", self._engine.generate
-        generation = await self._frontend.prepare(
-            id, conversation, params, stream, adapter=self._adapter, with_regions=True
-        )
-        [choice] = await generation.collect()
-        assert choice.finish
-        return {
-            "text": choice.text,
-            "reasoning": choice.reasoning,
-            "finish_reason": choice.finish.reason,
-            "regions": [
-                {"kind": region.kind, "label": region.label, "coordinates": list(region.coordinates)}
-                | ({} if region.time is None else {"time": region.time})
-                for region in choice.finish.regions or ()
-            ],
-            "prompt_tokens": generation.usage.prompt_tokens,
-            "completion_tokens": generation.usage.completion_tokens,
-            "retried": retried,
-            "error": None,
-        }
+        return Answerer(post, self.settings.engine.seed)

@@ -1,203 +1,154 @@
-"""The output of a job on files. It also records progress: a page is done once it has a record there."""
+"""A job's progress, which its output itself records: what has an answer, what is left, and what must go."""
 
 import collections
-import enum
-import os
-import re
 import sys
-from array import array
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, Protocol, Self
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from vl_engine.errors import StartupError
-from vl_engine.inputs.media.documents import pages_within
-from vl_serve.batch.line_file import LineFile
-from vl_serve.batch.pages import FileTask
+from vl_serve.batch.documents import DocumentSource
+from vl_serve.batch.lines import ID_PREFIX, LineSource
 from vl_serve.batch.provenance import Provenance
-from vl_serve.batch.sources import FoundFiles, LocalCopy, SourceFile, is_remote, source_name
-from vl_serve.batch.summary import counted, out_of_date, printable
+from vl_serve.batch.records import WHOLE, Outcome, Record, State
+from vl_serve.batch.stores import LineFile, PartFolder
 
-_JSON_SUFFIXES = ("", ".jsonl", ".ndjson", ".json")
-
-
-class RecordStore(Protocol):
-    def scan(self, note: Callable[[int, dict[str, Any]], None]) -> None: ...
-    def append(self, record: dict[str, Any], /) -> int: ...
-    def close(self, dropped: set[int]) -> None: ...
+Source = LineSource | DocumentSource
+Store = LineFile | PartFolder
 
 
-class RecordState(enum.IntEnum):
-    MISSING = 0
-    FAILED = 1
-    OUTDATED = 2
-    ANSWERED = 3
-    CUT_SHORT = 4
-    LOOPED = 5
+class _Entry(NamedTuple):
+    key: Any  # in the store
+    state: State
+    error: str | None
+    is_due: bool  # this run makes it again
 
 
-class _FileRecords:
-    """Nine bytes for each page, so that a million fit. Place 0 is for an error of the whole file."""
-
-    __slots__ = ("errors", "keys", "page_count", "states")
-
-    def __init__(self, page_count: int | None) -> None:
-        self.page_count = page_count
-        self.keys = array("q", [-1]) * ((page_count or 0) + 1)  # in the store
-        self.states = bytearray(len(self.keys))
-        self.errors: dict[int, str] | None = None
+@dataclass(slots=True)
+class _Input:
+    page_count: int | None = None
+    entries: dict[int, _Entry] = field(default_factory=dict)  # by page
+    stale: list[Any] = field(default_factory=list)  # the keys of records of its earlier content
 
 
 class Ledger:
-    """Opened to go on where an earlier run stopped.
+    """A record that is made again is appended, and `close` drops the old one. After a kill, the next run does."""
 
-    A record that is made again is appended, and the old one is dropped on closing. A kill loses neither, and the next
-    run drops the old one.
-    """
+    def __init__(self, store: Store, source: Source, provenance: Provenance, options: Namespace) -> None:
+        """`options` has the switches retry_failed, redo_changed and prune. No record is changed yet."""
+        self.store, self.source, self._provenance, self._options = store, source, provenance, options
+        self.inputs: collections.defaultdict[str, _Input] = collections.defaultdict(_Input)
+        self._dropped: set[Any] = set()
+        self.differences: dict[str, None] = {}  # how the outdated answers' settings differ, as an ordered set
+        self.outdated: set[Any] = set()  # keys
+        self.unchecked = 0  # answers that do not say how they were made
+        self.setbacks: list[str] = []  # this run's errors that are no fault of their input's, or replaced no answer
+        self.changed: set[str] = set()  # the inputs whose records are not those that the last whole run left
+        self.ended: list[str] = []  # those that this run has finished, until an export takes them
+        try:
+            for key, record in store.scan():
+                self._note_earlier(key, record)
+        except StartupError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            found = f" ({str(error)[:200]!r})" if type(error) is ValueError else ""
+            message = f"{store.name} holds something other than this kind of job's records{found}. Name another output."
+            raise StartupError(message) from None
+        self.left = {name: pages for name in source.inputs if (pages := self._plan(name))}
+        for name in self.others():
+            if options.prune or name.startswith(ID_PREFIX):  # the second is the error of a line that was unreadable
+                known = self.inputs.pop(name)
+                self._dropped.update(entry.key for entry in known.entries.values())
 
-    def __init__(self, output: str, listing: FoundFiles, pages: str | None, provenance: Provenance) -> None:
-        self._name, self._listing, self._pages, self._provenance = source_name(output), listing, pages, provenance
-        self._made_with = {name: value for name, value in provenance.record({}).items() if name != "files"}
-        self._files: dict[str, _FileRecords] = {}
-        self._replaced: set[int] = set()
-        self._digests: dict[str, str | None] = {}  # of the files that had to be read to compare them
-        self._changed_settings: dict[str, None] = {}  # ordered sets
-        self._changed_files: dict[str, None] = {}
-        self._store = _open_store(output)
-        self._store.scan(self._note_earlier)
+    def others(self) -> list[str]:
+        """The inputs that have records, and that this job does not name."""
+        return [name for name in self.inputs if name not in self.source.inputs]
 
-    def __enter__(self) -> Self:
-        return self
+    def is_whole(self, name: str) -> bool:
+        known = self.inputs[name]
+        wanted = self.source.wanted(known.page_count)
+        return WHOLE in known.entries or bool(known.entries and known.entries.keys() >= set(wanted))
 
-    def __exit__(self, *_: object) -> None:
-        self._store.close(self._replaced)
+    def records(self, name: str) -> Iterator[Record]:
+        return (self.store.read(entry.key) for _, entry in sorted(self.inputs[name].entries.items()))
 
-    def tasks(self, retry_failed: bool = False, redo_changed: bool = False) -> Iterator[FileTask]:
-        """One for each file that has pages left to answer."""
-        again = {RecordState.MISSING, *[RecordState.FAILED] * retry_failed, *[RecordState.OUTDATED] * redo_changed}
-        for source, file in self._listing.files.items():
-            known = self._files.get(source)
-            if known is None or known.page_count is None:
-                if known is None or retry_failed:
-                    yield FileTask(file.location)
-                continue
-            wanted = pages_within(self._pages, known.page_count)
-            if left := tuple(page for page in wanted if known.states[page] in again):
-                yield FileTask(file.location, known.page_count, left)
-            elif retry_failed and known.states[0] and not wanted:  # it had none of the pages, and may have grown
-                yield FileTask(file.location)
+    def append(self, record: Record) -> str:
+        """Returns the name of its input."""
+        outcome = self.source.outcome(record)
+        name, is_kept = outcome.name, self._is_kept(outcome)
+        if outcome.error and not (is_kept and record["made_with"]):
+            self.setbacks.append(sys.intern(outcome.error))
+        if outcome.page and outcome.page_count != self.inputs[name].page_count:  # only now is the file's length known
+            self.left[name] = set(self.source.wanted(outcome.page_count))
+        if is_kept:
+            self._note(self.store.append(record), outcome, is_due=False)
+            self.changed.add(name)
+        self.left.get(name, set()).discard(outcome.page)
+        if not (outcome.page and self.left.get(name)):
+            self.left.pop(name, None)
+            self.ended.append(name)
+        return name
 
-    def unfinished(self) -> list[str]:
-        """The files that have neither a record for every page, nor an error."""
-        sources = (source_name(task.location) for task in self.tasks())
-        return [source for source in sources if source not in self._files or not self._files[source].states[0]]
+    def close(self) -> None:
+        self.store.drop(self._dropped.union(*(known.stale for known in self.inputs.values() if known.entries)))
 
-    def append(self, record: dict[str, Any]) -> None:
-        stamp = self._listing.files[record["source"]].stamp  # from before it was read, so a later change shows
-        record = record | {"made_with": self._made_with | {"stamp": stamp}}
-        self._note(self._store.append(record), record, _state(record))
+    def errors(self) -> Iterator[tuple[str, str | None]]:
+        """The input and the error of each of this job's records. An answer's is None."""
+        return ((name, entry.error) for name in self.source.inputs for entry in self.inputs[name].entries.values())
 
-    def page_count(self, source: str) -> int | None:
-        return known.page_count if (known := self._files.get(source)) else None
+    def _plan(self, name: str) -> set[int]:
+        """The pages to answer. A file that has none of those wanted gets an error for that, unless it has answers."""
+        known = self.inputs[name]
+        entries, wanted = known.entries, set(self.source.wanted(known.page_count))
+        for page in entries.keys() - wanted - {WHOLE} if self._options.prune else ():
+            self._drop(name, page)
+        if not wanted and entries.keys() <= {WHOLE}:
+            wanted = {WHOLE}
+        return {page for page in wanted if page not in entries or entries[page].is_due}
 
-    def states(self) -> collections.Counter[int]:
-        """How many records of this job's files are in each state."""
-        states: collections.Counter[int] = collections.Counter()
-        for source in self._listing.files.keys() & self._files.keys():
-            states.update(self._files[source].states)
-        del states[RecordState.MISSING]
-        return states
+    def _note_earlier(self, key: Any, record: Record) -> None:
+        outcome, made_with, options = self.source.outcome(record), record.get("made_with"), self._options
+        failed, is_due = outcome.error is not None, False
+        if outcome.name in self.source.inputs:
+            if self.source.is_stale(outcome.name, record):
+                self.inputs[outcome.name].stale.append(key)
+                return self.changed.add(outcome.name)
+            with_limits = failed or outcome.finish_reason == "length"
+            differences = self._provenance.differences(made_with, with_limits) if made_with else []
+            flags = self._provenance.made_with["flags"]
+            is_same = made_with and not differences and made_with.get("flags", flags) == flags
+            is_due = failed and (options.retry_failed or not is_same)
+            if outcome.state == State.INCOMPLETE and made_with:  # a higher limit is no reason to stop and ask
+                differences = self._provenance.differences(made_with, with_limits=False)
+            if differences and outcome.state != State.FAILED:
+                self.differences |= dict.fromkeys(differences)
+                self.outdated.add(key)
+                is_due = options.redo_changed
+            self.unchecked += not (failed or made_with)
+        if self._is_kept(outcome):
+            self._note(key, outcome, is_due)
+        else:
+            self._dropped.add(key)
+            self.outdated.discard(key)
 
-    def notice(self, redo: bool) -> list[str]:
-        """On the earlier records: those that are out of date, and those of other files."""
-        lines = []
-        if outdated := self.states()[RecordState.OUTDATED]:
-            lines.append(out_of_date(outdated, self._changed_settings, map(printable, self._changed_files), redo))
-        if others := [source for source in self._files if source not in self._listing.files]:
-            lines.append(
-                f"The output also holds records of {counted(len(others), 'file')} that this job does not name, "
-                f"such as {printable(others[0])}."
-            )
-        return lines
+    def _rivals(self, outcome: Outcome) -> list[int]:
+        """The pages whose records it would replace. An animation's count changes with --pages."""
+        known = self.inputs[outcome.name]
+        if outcome.page == WHOLE or outcome.page_count != known.page_count:
+            return list(known.entries)
+        return [page for page in (WHOLE, outcome.page) if page in known.entries]
 
-    def outcome(self) -> list[str]:
-        states = self.states()
-        failed = states[RecordState.FAILED]
-        lines = [
-            f"{counted(states.total() - failed, 'page')} of {counted(len(self._listing.files), 'file')} answered, "
-            f"with {counted(failed, 'error')}. The records are in {self._name}."
-        ]
-        if cut := states[RecordState.CUT_SHORT]:
-            lines.append(f"The length limit cut {counted(cut, 'answer')} short. Raise --max-tokens or --max-model-len.")
-        if looped := states[RecordState.LOOPED]:
-            lines.append(f'{counted(looped, "answer")} fell into a loop twice: see the finish_reason "repetition".')
-        errors = collections.defaultdict(list)
-        for source in self._listing.files:
-            known = self._files.get(source)
-            for error in known.errors.values() if known and known.errors else ():
-                errors[re.sub(r"\d+", "", error)].append((source, error))  # a page or a size makes no other error
-        if errors:
-            commonest = max(errors.values(), key=len)
-            source, error = map(printable, commonest[0])
-            lines.append(f"The commonest error, in {counted(len(commonest), 'record')} from {source} on: {error}")
-            lines.append("Once the cause is mended, add --retry-failed to run the failed files and pages again.")
-        return lines
+    def _is_kept(self, outcome: Outcome) -> bool:
+        return all(self.inputs[outcome.name].entries[page].state <= outcome.state for page in self._rivals(outcome))
 
-    def _note_earlier(self, key: int, record: dict[str, Any]) -> None:
-        record = record | {"source": source_name(record["source"])}  # a stored one may hold credentials
-        state = _state(record)
-        if state != RecordState.FAILED and (file := self._listing.files.get(source := record["source"])):
-            made_with = record["made_with"]
-            settings = self._provenance.differences(made_with | {"files": {}}, state == RecordState.CUT_SHORT).settings
-            changed = made_with["stamp"] != file.stamp and self._digest(file) not in (None, record["sha256"])
-            self._changed_settings |= dict.fromkeys(settings)
-            self._changed_files |= {source: None} if changed else {}
-            state = RecordState.OUTDATED if settings or changed else state
-        self._note(key, record, state)
+    def _note(self, key: Any, outcome: Outcome, is_due: bool) -> None:
+        for page in self._rivals(outcome):
+            self._drop(outcome.name, page)
+        known, error = self.inputs[outcome.name], outcome.error and sys.intern(outcome.error)
+        known.page_count, known.entries[outcome.page] = outcome.page_count, _Entry(key, outcome.state, error, is_due)
 
-    def _digest(self, file: SourceFile) -> str | None:
-        """A file that cannot be read has not changed."""
-        if file.location not in self._digests:
-            try:
-                self._digests[file.location] = LocalCopy(file.location).sha256()
-            except OSError:
-                self._digests[file.location] = None
-        return self._digests[file.location]
-
-    def _note(self, key: int, record: dict[str, Any], state: RecordState) -> None:
-        source, page, count = record["source"], record["page"] or 0, record["page_count"]
-        known = self._files.get(source)
-        if known is None or count not in (None, known.page_count):  # the file has changed, or opens at last
-            self._replaced.update(old for old in (known.keys if known else ()) if old >= 0)
-            known = self._files[source] = _FileRecords(count)
-        for place in {0, page}:  # a page's record also ends an error of its whole file
-            if known.states[place]:
-                self._replaced.add(known.keys[place])
-                known.keys[place], known.states[place] = -1, RecordState.MISSING
-                (known.errors or {}).pop(place, None)
-        known.keys[page], known.states[page] = key, state
-        if state == RecordState.FAILED:
-            known.errors = known.errors or {}
-            known.errors[page] = sys.intern(record["error"])
-
-
-def _state(record: dict[str, Any]) -> RecordState:
-    if record["error"] is not None:
-        return RecordState.FAILED
-    return {"length": RecordState.CUT_SHORT, "repetition": RecordState.LOOPED}.get(
-        record["finish_reason"], RecordState.ANSWERED
-    )
-
-
-def _open_store(output: str) -> RecordStore:
-    output = output.removeprefix("file://")
-    suffix = os.path.splitext(output.rstrip("/"))[1].lower()
-    if suffix not in (*_JSON_SUFFIXES, ".parquet"):
-        raise StartupError(f"The output must end in .jsonl or .parquet (got {output}).")
-    output = os.path.expanduser(output)
-    if suffix == ".parquet" or is_remote(output) or output.endswith("/") or os.path.isdir(output):
-        from vl_serve.batch.part_folder import PartFolder
-
-        return PartFolder(output, ".parquet" if suffix == ".parquet" else ".jsonl")
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
-    return LineFile(Path(output), '{"source": "', "the records of a job on files")
+    def _drop(self, name: str, page: int) -> None:
+        self._dropped.add(key := self.inputs[name].entries.pop(page).key)
+        self.outdated.discard(key)
+        self.changed.add(name)

@@ -1,61 +1,31 @@
-"""The record that a job on files writes for each page, as a dict and as Arrow columns."""
+"""What the ledger knows of a record, be it a line's or a page's."""
 
-import re
-from typing import TYPE_CHECKING, Any, TypedDict
+import enum
+from typing import Any, NamedTuple
 
-from vl_engine.credentials import without_credentials
+# As it is stored. An error without `made_with` is no fault of the input's, and the next run tries again.
+Record = dict[str, Any]
+WHOLE = 0  # in place of a page's number: a line, or a whole document
 
-if TYPE_CHECKING:
-    import pyarrow as pa
+
+class State(enum.IntEnum):
+    """A record never takes the place of one in a higher state."""
+
+    FAILED = 0
+    INCOMPLETE = 1
+    ANSWERED = 2
 
 
-class PageAnswer(TypedDict):
-    """What became of one page. With an `error`, the rest is None."""
+class Outcome(NamedTuple):
+    """What any record says."""
 
+    name: str  # of its input
+    page: int
+    page_count: int | None
     text: str | None
-    reasoning: str | None
     finish_reason: str | None
-    regions: list[dict[str, Any]] | None
-    prompt_tokens: int | None
-    completion_tokens: int | None
-    retried: bool | None  # the first answer looped, and this is the second
     error: str | None
 
-
-def failure(message: str) -> PageAnswer:
-    sentence = re.sub("^the ", "The ", without_credentials(message))  # a field's name keeps its case
-    return dict.fromkeys(PageAnswer.__annotations__) | {"error": sentence}  # type: ignore[return-value]
-
-
-def page_schema() -> "pa.Schema":
-    """`page` counts from 1. It is null in the error of a file that could not be opened."""
-    import pyarrow as pa
-
-    return pa.schema({"page": pa.int32(), "page_count": pa.int32(), "sha256": pa.string()})
-
-
-def answer_schema() -> "pa.Schema":
-    import pyarrow as pa
-
-    region = pa.struct(
-        {"kind": pa.string(), "label": pa.string(), "coordinates": pa.list_(pa.float64()), "time": pa.float64()}
-    )
-    return pa.schema(
-        {
-            "text": pa.string(),
-            "reasoning": pa.string(),
-            "finish_reason": pa.string(),
-            "regions": pa.list_(region),
-            "prompt_tokens": pa.int32(),
-            "completion_tokens": pa.int32(),
-            "retried": pa.bool_(),
-            "error": pa.string(),
-        }
-    )
-
-
-def record_schema() -> "pa.Schema":
-    """`made_with` is JSON here, since its keys vary."""
-    import pyarrow as pa
-
-    return pa.schema([("source", pa.string()), *page_schema(), *answer_schema(), ("made_with", pa.string())])
+    @property
+    def state(self) -> State:
+        return State.ANSWERED if self.error is None else State.INCOMPLETE if self.finish_reason else State.FAILED

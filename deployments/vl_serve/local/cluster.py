@@ -5,7 +5,6 @@ import ctypes
 import os
 import secrets
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,6 +12,7 @@ import psutil
 
 from vl_serve.local.logs import forward_worker_output
 from vl_serve.ray_internals import LOCAL_NODE_ENVIRONMENT, LocalNode
+from vl_serve.scratch import scratch_folder
 
 # For the process that starts a cluster on loopback. Ray's workers inherit it.
 LOOPBACK_ENVIRONMENT = {
@@ -52,7 +52,7 @@ def local_cluster(**node_options: Any) -> Iterator[LocalNode]:
     defaults = LOCAL_NODE_ENVIRONMENT | SERVE_ENVIRONMENT | LOG_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}
     environment = defaults | dict(os.environ) | LOOPBACK_ENVIRONMENT
     environment.pop("RAY_ADDRESS", None)
-    with _replaced_environment(environment), tempfile.TemporaryDirectory(prefix="vl-") as folder:
+    with _replaced_environment(environment), scratch_folder() as folder:
         os.environ["TMPDIR"] = folder  # so that what a killed worker leaves behind goes too
         import ray
 

@@ -1,10 +1,35 @@
-"""Finds the token at which an answer has fallen into a loop."""
+"""Finds loops: the token at which an answer falls into one, and the one in which a finished answer ends."""
 
+import re
 from array import array
 
 import numpy as np
 
 from vl_engine.sampling_params import RepetitionDetectionParams
+
+_SYMBOL = re.compile(r"([0-9]{1,9})|[^0-9]")  # a number, or any other character
+_LONGEST_PATTERN, _LEAST_REPEATS, _SHORTEST_LOOP = 8192, 4, 256  # symbols, times, symbols
+
+
+def loop_start(text: str) -> int | None:
+    """Where the loop begins in which an answer ends that ran into its limit, or None if it ends in none.
+
+    A loop is a pattern that repeats, in which each number stays or moves by a fixed step. A true table may look the
+    same until it ends, so this is no reason to stop an answer early.
+    """
+    symbols = list(_SYMBOL.finditer(text))[:-1]  # the last may be cut short
+    shapes = np.array([-1 if each[1] else ord(each[0]) for each in symbols])
+    numbers = np.array([int(each[1] or 0) for each in symbols])
+    for size in range(1, min(len(symbols) // _LEAST_REPEATS, _LONGEST_PATTERN) + 1):
+        if not np.array_equal(shapes[-size:], shapes[-2 * size : -size]):
+            continue
+        steps = numbers[size:] - numbers[:-size]
+        breaks = shapes[size:] != shapes[:-size]
+        breaks[:-size] |= steps[size:] != steps[:-size]
+        start = int(np.flatnonzero(breaks)[-1]) + 1 if breaks.any() else 0
+        if len(symbols) - start >= max(_LEAST_REPEATS * size, _SHORTEST_LOOP):
+            return symbols[start].start()
+    return None
 
 
 class RepetitionDetector:

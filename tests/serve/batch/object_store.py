@@ -2,6 +2,8 @@
 
 import io
 import re
+import time
+import zlib
 from urllib.parse import parse_qs
 from xml.sax.saxutils import escape
 
@@ -33,23 +35,32 @@ class WritableBucket(LoopbackStore):
             del self.objects[key]
             return 204, {}, b""
         if not key:
-            return 200, {}, self._list(query.get("prefix", [""])[0])
+            return 200, {}, self._list(query.get("prefix", [""])[0], "delimiter" in query)
         if key not in self.objects:
             return 404, {}, b"<Error><Code>NoSuchKey</Code></Error>"
-        data, headers = self.objects[key], {"Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        data = self.objects[key]
+        headers = {"Last-Modified": _modified("%a, %d %b %Y %H:%M:%S GMT", data)}
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", request.headers.get("Range", "")):
             first, last = map(int, asked.groups())
             return 206, headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
         return 200, headers, data
 
-    def _list(self, prefix):
-        entries = [
+    def _list(self, prefix, is_shallow):
+        found = {key: data for key, data in sorted(self.objects.items()) if key.startswith(prefix)}
+        folders = {key: key[: end + 1] for key in found if is_shallow and (end := key.find("/", len(prefix))) >= 0}
+        entries = [f"<CommonPrefixes><Prefix>{escape(each)}</Prefix></CommonPrefixes>" for each in {*folders.values()}]
+        entries += [
             f"<Contents><Key>{escape(key)}</Key><Size>{len(data)}</Size>"
-            "<LastModified>2026-01-01T00:00:00Z</LastModified></Contents>"
-            for key, data in sorted(self.objects.items())
-            if key.startswith(prefix)
+            f"<LastModified>{_modified('%Y-%m-%dT%H:%M:%SZ', data)}</LastModified></Contents>"
+            for key, data in found.items()
+            if key not in folders
         ]
         return f"<ListBucketResult><KeyCount>{len(entries)}</KeyCount>{''.join(entries)}</ListBucketResult>".encode()
+
+
+def _modified(form, data):
+    """A time in the past that changes with the content."""
+    return time.strftime(form, time.gmtime(zlib.crc32(data) // 4))
 
 
 def _body(request):

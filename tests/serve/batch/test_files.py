@@ -1,9 +1,9 @@
 """`vl-serve batch --files` on one engine."""
 
-import contextlib
 import dataclasses
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -14,56 +14,27 @@ from safetensors.numpy import save_file
 
 from benchmarks.pages import read_records
 from benchmarks.service import VL_SERVE, started
-from tests.serve.batch.object_store import WritableBucket
+from tests.serve.batch.jobs import PAGES, answers, texts, write
 from vl_engine.config.settings import EngineSettings
-from vl_engine.demo.drawings import PAGE_QUESTION, pdf_pages, write_pdf
+from vl_engine.demo.drawings import PAGE_QUESTION
 from vl_engine.errors import EngineError, StartupError
-from vl_engine.sampling_params import SamplingParams
-from vl_serve.batch.adapters import check_adapters
-from vl_serve.batch.answerer import Answerer, JobModel
-from vl_serve.batch.part_folder import PartFolder
+from vl_engine.lora.listed import check_adapters
+from vl_serve.batch.answerer import ENGINE_RETRY, JobModel
+from vl_serve.batch.listing import find_files
 from vl_serve.batch.provenance import Provenance
-from vl_serve.batch.sources import find_files
 from vl_serve.cli import main
+from vl_serve.settings import Settings
 
-PAGES = pdf_pages(24, size=(112, 112))
 EITHER_FORMAT = pytest.mark.parametrize("output", ["out.jsonl", "out.parquet"])
 
 
-def write(name, pages):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    if name.lower().endswith(".pdf"):
-        write_pdf(Path(name), [page.drawings[0] for page in pages])
-    else:
-        first, *rest = (page.drawings[0].image() for page in pages)
-        first.save(name, save_all=bool(rest), append_images=rest)
-
-
-def texts(output="out.jsonl"):
-    """By file and page, of which none may come twice."""
-    records = read_records(Path(output))
-    found = {(os.path.relpath(each["source"]), each["page"]): each["error"] or each["text"] for each in records}
-    assert len(found) == len(records)
-    return found
-
-
-def answers(name, pages):
-    return {(name, number): page.answer for number, page in enumerate(pages, 1)}
-
-
 @pytest.fixture
-def batch(engine, tmp_path, monkeypatch, capsys):
-    """The command, in `tmp_path` and on the shared engine. It returns what the user reads."""
-
+def batch(command):
     def batch(*flags, files="in", output="out.jsonl", status=0):
-        batch.requests.clear()
-        assert main(["batch", "demo", "--files", files, "--prompt", PAGE_QUESTION, "-o", output, *flags]) == status
-        return capsys.readouterr().err
+        told = command("demo", "--files", files, "--prompt", PAGE_QUESTION, "-o", output, *flags, status=status)
+        batch.requests, batch.loads = command.requests, command.loads
+        return told
 
-    batch.requests, generate = [], engine.generate
-    monkeypatch.setattr("vl_engine.client.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
-    monkeypatch.setattr(engine, "generate", lambda request: batch.requests.append(request) or generate(request))
-    monkeypatch.chdir(tmp_path)
     return batch
 
 
@@ -85,43 +56,76 @@ def test_every_page_and_image_below_a_folder_gets_a_record_and_a_bad_file_an_err
     assert found.pop(("in/cut.png", 1)) == "The file is truncated or damaged, and cannot be decoded."
     assert found.pop(("in/gone.pdf", None)) == "The file cannot be read: No such file or directory."
     assert found == {key: text for name, pages in files.items() for key, text in answers(name, pages).items()}
-    assert "9/9" in told and "6 pages of 6 files answered, with 3 errors" in told
+    assert "9/9" in told and "6 pages answered, with 3 errors" in told
     assert "not 1 file with another suffix" in told and "notes.txt" in told
 
+    assert "with 3 errors" in batch(files=os.path.abspath("in/"), output=output) and not batch.loads
     write("in/broken.pdf", PAGES[6:8])
-    assert "with 3 errors" in batch(files=os.path.abspath("in/"), output=output) and not batch.requests
-    assert "8 pages of 6 files answered, with 2 errors" in batch("--retry-failed", output=output)
+    assert "8 pages answered, with 2 errors" in batch(output=output)
     assert answers("in/broken.pdf", PAGES[6:8]).items() <= texts(output).items() and len(texts(output)) == 10
 
 
 @EITHER_FORMAT
-def test_changed_files_and_options_are_named_and_redone_on_request(batch, output):
-    write("in/a.pdf", PAGES[:3])
+def test_a_changed_file_is_read_again_and_has_only_its_new_pages(batch, output):
+    write("in/a.pdf", PAGES[:2])
     write("in/b.png", PAGES[3:4])
     batch(output=output)
     shutil.copy("in/a.pdf", "copy")
     Path("copy").replace("in/a.pdf")
-    assert "Out of date" not in batch("--max-tokens", "99", output=output)
-    told = batch("--prompt", "What is this?", "--dpi", "72", output=output)
-    assert "Out of date: 4 earlier answers" in told and "prompt changed" in told and '{"dpi": 72' in told
+    batch("--max-tokens", "99", output=output)
+    assert not batch.loads
+    for pages in PAGES[4:7], PAGES[8:9]:
+        write("in/a.pdf", pages)
+        batch(output=output)
+        assert len(batch.requests) == len(pages)
+        assert texts(output) == answers("in/a.pdf", pages) | answers("in/b.png", PAGES[3:4])
 
-    write("in/a.pdf", PAGES[4:6])
-    assert "a.pdf changed. To answer again, add --redo-changed" in batch(output=output) and not batch.requests
-    batch("--redo-changed", output=output)
-    assert len(batch.requests) == 2
-    assert texts(output) == answers("in/a.pdf", PAGES[4:6]) | answers("in/b.png", PAGES[3:4])
-    assert "Out of date" not in batch(output=output)
+
+def test_other_settings_stop_the_job_until_the_user_chooses(batch):
+    write("in/a.pdf", PAGES[:3])
+    batch()
+    before = Path("out.jsonl").read_bytes()
+    write("in/b.png", PAGES[3:4])
+    other = ("--prompt", "What is this?", "--dpi", "72")
+    told = batch(*other, status=1)
+    assert "Out of date: 3 earlier answers" in told and "prompt changed" in told and '{"dpi": 72' in told
+    assert not batch.loads and Path("out.jsonl").read_bytes() == before
+    assert "Out of date: 3" in batch(*other, "--keep-changed") and len(batch.requests) == 1
+    assert "Out of date: 1 earlier answer" in batch(status=1)
+    batch("--redo-changed")
+    assert len(batch.requests) == 1 and texts() == answers("in/a.pdf", PAGES[:3]) | answers("in/b.png", PAGES[3:4])
+
+
+@pytest.mark.parametrize("mistake", [("--max-tokens", "1"), ("--max-document-pages", "1")])
+def test_an_error_does_not_replace_an_answer(batch, mistake):
+    write("in/a.pdf", PAGES[:2])
+    batch()
+    before = Path("out.jsonl").read_bytes()
+    assert "Any earlier answer was kept" in batch("--seed", "1", "--redo-changed", *mistake, status=1)
+    assert Path("out.jsonl").read_bytes() == before
+
+
+def test_records_that_the_job_does_not_name_stay_until_they_are_pruned(batch):
+    write("in/a.pdf", PAGES[:2])
+    write("in/b.png", PAGES[2:3])
+    batch()
+    os.remove("in/b.png")
+    assert "records of 1 file that this job does not name" in batch("--pages", "1") and len(texts()) == 3
+    batch("--pages", "1", "--prune")
+    assert texts() == answers("in/a.pdf", PAGES[:1]) and not batch.loads
 
 
 def test_more_pages_and_more_tokens_add_only_what_is_new(batch):
     write("in/a.pdf", PAGES[:4])
     write("in/b.png", PAGES[:1])
-    assert "cut 2 answers short" in batch("--pages", "2,4-9", "--max-tokens", "2")
+    assert "0 pages answered, with 3 errors" in batch("--pages", "2,4-9", "--max-tokens", "2", status=1)
     assert "has 1 page(s), and none of the pages 2,4-9" in texts()["in/b.png", None]
+    [cut] = (record for record in read_records(Path("out.jsonl")) if record["page"] == 2)
+    assert "length limit" in cut["error"] and cut["text"] and PAGES[1].answer.startswith(cut["text"])
+    batch("--pages", "1-3")
+    assert len(batch.requests) == 4
     batch()
-    assert len(batch.requests) == 3
-    batch("--redo-changed")
-    assert len(batch.requests) == 2 and texts() == answers("in/a.pdf", PAGES[:4]) | answers("in/b.png", PAGES[:1])
+    assert len(batch.requests) == 1 and texts() == answers("in/a.pdf", PAGES[:4]) | answers("in/b.png", PAGES[:1])
 
 
 def test_a_kill_in_a_write_or_in_a_redo_leaves_every_page_once(batch):
@@ -133,6 +137,7 @@ def test_a_kill_in_a_write_or_in_a_redo_leaves_every_page_once(batch):
     assert len(batch.requests) == 1 and texts() == answers("in/a.pdf", PAGES[:4])
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_with_every_page_once(batch):
     write("in/a.pdf", pages := PAGES * 3)
     output = Path("out.parquet").resolve()
@@ -163,37 +168,27 @@ def test_answers_follow_a_schema_however_it_was_saved(batch):
         assert "Out of date" not in batch("--schema", "schema.json")
 
 
-def test_a_file_without_the_wanted_pages_is_opened_again_with_the_other_failures(batch):
+def test_a_file_without_the_wanted_pages_is_opened_again_when_it_has_grown(batch):
     write("in/a.pdf", PAGES[:1])
-    assert "none of the pages 3" in batch("--pages", "3")
+    assert "none of the pages 3" in batch("--pages", "3", status=1)
     write("in/a.pdf", PAGES[:3])
-    batch("--pages", "3", "--retry-failed")
+    batch("--pages", "3")
     assert texts() == {("in/a.pdf", 3): PAGES[2].answer}
 
 
-def test_a_loop_is_found_before_a_short_context_ends(batch, engine, monkeypatch):
-    monkeypatch.setattr(engine, "info", dataclasses.replace(engine.info, max_model_len=4096))
+def test_no_answer_is_cut_early_unless_the_user_asks(batch):
     write("in/a.png", PAGES[:1])
-    batch()
-    [request] = batch.requests
-    assert request.params.repetition_detection.min_loop_tokens == 1024
+    Path("rows.json").write_text(json.dumps({"const": (rows := ["circle"] * 70)}))
+    batch("--schema", "rows.json")
+    [record], [request] = read_records(Path("out.jsonl")), batch.requests
+    assert json.loads(record["text"]) == rows and not request.params.repetition_detection
 
-
-def test_a_looping_page_is_tried_once_more_with_sampling(batch):
-    write("in/a.png", PAGES[:1])
-    batch("--max-tokens", "1000")
-    [request] = batch.requests
-    assert (
-        request.params.repetition_detection.min_loop_tokens == 500 and not read_records(Path("out.jsonl"))[0]["retried"]
-    )
-
-    Path("loop.json").write_text(json.dumps({"const": "circle " * 50}))
-    told = batch("--schema", "loop.json", "--repetition-detection", "max_pattern_size=16,min_count=4", output="2.jsonl")
+    rule = ("--repetition-detection", "max_pattern_size=16,min_count=4")
+    assert "fell into a loop" in batch("--schema", "rows.json", *rule, output="2.jsonl", status=1)
     first, second = batch.requests
     assert (second.params.temperature, second.params.top_k) == (0.8, 0) and first.choices != second.choices
     [record] = read_records(Path("2.jsonl"))
-    assert (record["finish_reason"], record["retried"]) == ("repetition", True) and "circle circle" in record["text"]
-    assert "1 answer fell into a loop twice" in told
+    assert record["finish_reason"] == "repetition" and record["error"] and "circle" in record["text"]
 
 
 def test_a_job_answers_with_its_adapter_and_sees_it_change(batch, engine):
@@ -213,19 +208,21 @@ def test_a_job_answers_with_its_adapter_and_sees_it_change(batch, engine):
     save("noisy", 3)
     flags = ("--max-tokens", "24", "--lora-modules", "idle=idle", "noisy=noisy")
     assert "Choose one with --lora" in batch(*flags, status=1)
-    batch(*flags, "--lora", "noisy")
+    batch(*flags, "--lora", "noisy", status=None)
     assert texts() != answers("in/a.pdf", PAGES[:3]) and batch.requests[0].prompt.adapter.name == "noisy"
-    assert "since adapter changed" in batch()
+    assert "since adapter changed" in batch(status=1)
     settings = EngineSettings(model="demo", lora_modules={"noisy": "noisy"})
-    model = JobModel(settings, SamplingParams(), check_adapters(settings))
-    before = Provenance(settings, adapters=model.adapters).record({"body": {"model": "noisy"}})  # of a line
+    model = JobModel(
+        dataclasses.replace(Settings.from_mapping({"model": "demo"}), engine=settings), check_adapters(settings)
+    )
+    before = Provenance(settings, {}, model.adapters).of_line({"body": {"model": "noisy"}})  # of a line
     save("noisy", 0)
     batch(*flags, "--lora", "noisy", "--redo-changed")
     assert texts() == answers("in/a.pdf", PAGES[:3])
-    now = Provenance(settings, adapters=check_adapters(settings))
-    assert now.differences(before, cut_short=False).settings == ("the adapter noisy changed",)
+    now = Provenance(settings, {}, check_adapters(settings))
+    assert now.differences(before, with_limits=False) == ["the adapter noisy changed"]
     with pytest.raises(StartupError, match="has changed since the job began"):  # for an engine that starts again
-        Answerer(engine, model)
+        model.answerer(engine)
 
 
 @pytest.mark.parametrize(
@@ -236,16 +233,17 @@ def test_a_job_answers_with_its_adapter_and_sees_it_change(batch, engine):
         (["--schema", "bad.json"], "schema"),
         (["--prompt", "red " * 50_000], "maximum context length"),
         (["--lora-modules", "a=in"], "The adapter 'a'"),
-        (["-o", "out.csv"], "must end in .jsonl or .parquet"),
-        (["-o", "bad.json"], "holds something other than the records of a job on files"),
-        (["-o", "in"], "holds a.png, which is not a part"),
+        (["-o", "out.xlsx"], "must end in .jsonl, .parquet or .csv"),
+        (["-o", "bad.json"], "holds something other than this kind of job's records"),
+        (["-o", "in"], "records ('a.png')"),
+        (["-o", "bad.json", "--output-format", "markdown"], "is a file"),
+        (["--ray-address", "ray://127.0.0.1:10001", "-o", "in/.out.jsonl"], "ray job submit"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused_before_the_model_loads(batch, monkeypatch, flags, cause):
-    monkeypatch.delattr("vl_engine.client.engine.EngineClient")
     write("in/a.png", PAGES[:1])
     Path("bad.json").write_text('{"type": "text"}')
-    assert cause in batch(*flags, status=1)
+    assert cause in batch(*flags, status=1) and not batch.loads
     assert sorted(os.listdir()) == ["bad.json", "in"] and Path("bad.json").read_text() == '{"type": "text"}'
 
 
@@ -261,6 +259,13 @@ def test_a_failure_that_is_not_the_pages_fault_is_tried_again(batch, engine, mon
     batch()
     assert not failures and texts() == answers("in/a.png", PAGES[:1])
 
+    monkeypatch.setattr("vl_serve.batch.answerer.ENGINE_RETRY", dataclasses.replace(ENGINE_RETRY, seconds=0))
+    write("in/b.png", PAGES[1:2])
+    failures.append(EngineError("The renderer was killed."))
+    assert "Run the command again" in batch(status=1) and texts()["in/b.png", 1] == "The renderer was killed."
+    batch()
+    assert texts()["in/b.png", 1] == PAGES[1].answer
+
 
 def test_a_name_that_is_not_utf_8_is_read_and_resumed(batch):
     write("in/a.png", PAGES[:1])
@@ -268,17 +273,6 @@ def test_a_name_that_is_not_utf_8_is_read_and_resumed(batch):
     batch(output="out.parquet")
     batch(output="out.parquet")
     assert not batch.requests and texts("out.parquet") == answers("in/caf\\xe9.png", PAGES[:1])
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    with WritableBucket({}) as bucket:
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            monkeypatch.delenv(name)
-        for name, value in bucket.environment.items():
-            monkeypatch.setenv(name, value)
-        monkeypatch.setattr("vl_serve.batch.sources._FILESYSTEMS", {})
-        yield bucket
 
 
 @pytest.mark.parametrize(
@@ -300,7 +294,7 @@ def test_a_pattern_means_the_same_on_disk_and_in_object_storage(bucket, tmp_path
         (tmp_path / name).write_bytes(bucket.objects.setdefault(name, b"content"))
     (tmp_path / "in/s/back").symlink_to("..")
     for root in (tmp_path, "s3://data"):
-        found = find_files([f"{root}/{pattern}"]).files
+        found = find_files([f"{root}/{pattern}"])[0]
         assert " ".join(source.removeprefix(f"{root}/in/") for source in found) == names
 
 
@@ -319,7 +313,7 @@ def test_a_link_to_a_folder_neither_hides_nor_repeats_its_files(tmp_path, patter
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).touch()
     (tmp_path / "latest").symlink_to("years/2025")
-    found = find_files([f"{tmp_path}/{pattern}"]).files
+    found = find_files([f"{tmp_path}/{pattern}"])[0]
     assert " ".join(source.removeprefix(f"{tmp_path}/") for source in found) == names
 
 
@@ -328,9 +322,9 @@ def test_a_job_reads_writes_and_resumes_in_object_storage(batch, bucket, output)
     write("a.pdf", PAGES[:3])
     bucket.objects |= {"in/a é.pdf": Path("a.pdf").read_bytes(), "in/s/b.pdf": b"not yet"}
     job = {"files": "s3://data/in", "output": f"s3://data/{output}"}
-    assert "3 pages of 2 files answered, with 1 error" in batch(**job)
+    assert "3 pages answered, with 1 error" in batch(**job)
     bucket.objects["in/s/b.pdf"] = bucket.objects["in/a é.pdf"]
-    batch("--retry-failed", **job)
+    batch(**job)
     assert len(batch.requests) == 3
 
     Path(output).mkdir()
@@ -362,10 +356,24 @@ def test_a_job_resumes_from_records_that_hold_credentials_after_those_have_chang
     assert not batch.requests
 
 
-def test_a_parquet_file_of_someone_elses_is_left_alone(tmp_path):
-    (tmp_path / "out.parquet").write_bytes(b"PAR1")
-    with pytest.raises(StartupError, match="is a file"):
-        PartFolder(str(tmp_path / "out.parquet"), ".parquet")
+def test_a_parquet_file_of_someone_elses_is_left_alone(batch):
+    write("in/a.png", PAGES[:1])
+    Path("out.parquet").write_bytes(b"PAR1")
+    assert "is a file" in batch(output="out.parquet", status=1)
+
+
+def test_a_whole_document_gets_one_answer_or_is_told_what_would_fit(batch, engine, monkeypatch):
+    write("in/a.pdf", PAGES[:3])
+    write("in/long.pdf", PAGES)
+    monkeypatch.setattr(engine, "info", dataclasses.replace(engine.info, max_model_len=256))
+    flags = ("--per-document", "--schema", "any.json", "--dpi", "72")
+    Path("any.json").write_text('{"const": 1}')
+    assert "1 document answered, with 1 error" in batch(*flags, "--pages", "2-")
+    assert [media.page for media in batch.requests[0].prompt.media] == [2, 3] and texts()["in/a.pdf", None] == "1"
+    fitting = re.search(r"with --pages that choose (\d+) of these 23", texts()["in/long.pdf", None])[1]
+    assert 'pages was "2-"' in batch(*flags, "--pages", f"1-{fitting}", status=1)
+    assert "2 documents answered" in batch(*flags, "--pages", f"1-{fitting}", "--redo-changed")
+    assert "with and without --per-document" in batch("--redo-changed", status=1)
 
 
 def test_the_flags_of_a_job_on_files_are_refused_beside_a_file_of_requests(capsys):

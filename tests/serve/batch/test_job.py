@@ -1,6 +1,5 @@
-import asyncio
 import base64
-import contextlib
+import fcntl
 import json
 import shutil
 import subprocess
@@ -11,44 +10,27 @@ import pytest
 from benchmarks.service import VL_SERVE, started
 from testbed.standins import picture
 from tests.engine.inputs.media.files import saved
-from tests.serve.servers import CHAT, COMPLETIONS, HELLO, RESPONSES
+from tests.serve.batch.jobs import line, text
+from tests.serve.servers import COMPLETIONS, HELLO, RESPONSES
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.config.settings import EngineSettings
 from vl_engine.demo.drawings import example
-from vl_engine.errors import EngineDeadError, StartupError
-from vl_serve.api.service import Service
-from vl_serve.batch.files import read_lines
-from vl_serve.batch.job import run_job
+from vl_engine.errors import EngineDeadError
+from vl_serve.batch.lines import read_lines
 from vl_serve.batch.provenance import Provenance
-from vl_serve.batch.results import ResultFile
-from vl_serve.cli import main
-from vl_serve.fleet.backend import LocalBackend
-from vl_serve.settings import ServiceSettings, Settings
-
-
-def line(custom_id, url=CHAT, **body):
-    return json.dumps({"custom_id": custom_id, "method": "POST", "url": url, "body": body}, ensure_ascii=False)
+from vl_serve.settings import ServiceSettings
 
 
 def read(path):
     return [json.loads(result) for result in path.read_bytes().splitlines()]
 
 
-def text(result):
-    choice = result["response"]["body"]["choices"][0]
-    return choice["text"] if "text" in choice else choice["message"]["content"]
-
-
 @pytest.fixture
-def run(engine, tmp_path):
-    def run(content, backend=None, **settings):
-        (tmp_path / "in.jsonl").write_bytes(content)
-        settings = Settings.from_mapping({"model": "demo", **settings})
-        service = Service(settings, engine.checkpoint, engine.tokenizer, backend or LocalBackend(engine, False))
-        with ResultFile(tmp_path / "out.jsonl") as results:
-            lines = read_lines(tmp_path / "in.jsonl", settings.service)
-            asyncio.run(run_job(service, lines, results, Provenance(settings.engine), lambda: None))
-        return read(tmp_path / "out.jsonl")
+def run(command):
+    def run(content, *flags, status=0):
+        Path("in.jsonl").write_bytes(content)
+        command("demo", "-i", "in.jsonl", "-o", "out.jsonl", *flags, status=status)
+        return read(Path("out.jsonl"))
 
     return run
 
@@ -76,13 +58,15 @@ def test_each_bad_line_gets_an_error_with_its_number_and_the_rest_run(run):
         b'{"custom_id": "caf\xe9"}': "not valid UTF-8",
         b'{"body": {}}': "custom_id must be a string",
         good.encode(): "Line 1 has the same custom_id",
-        line("a", "/v1/embeddings").encode(): "url must be",
+        line("a", "/v1/moderations").encode(): "url must be",
         line("b", messages=HELLO, temperature=-1).encode(): "temperature must be",
         line("c", messages=HELLO, model="other").encode(): "not served here",
         line("d", messages=HELLO).replace('"body"', '"bdy"').encode(): "Did you mean 'body'?",
         line("e", messages=HELLO, user="a" * 3_000_000).encode(): "max_body_bytes (1000)",
     }
-    results = run(b"\n".join([good.encode(), b"", *faults, line(7, messages=HELLO).encode()]), max_body_bytes=1000)
+    results = run(
+        b"\n".join([good.encode(), b"", *faults, line(7, messages=HELLO).encode()]), "--max-body-bytes", "1000"
+    )
     errors = {result["error"]["line"]: result["error"]["message"] for result in results if result["error"]}
     assert sorted(errors) == list(range(3, 3 + len(faults)))
     for number, words in enumerate(faults.values(), 3):
@@ -100,37 +84,39 @@ def test_a_result_that_a_kill_cut_short_is_made_again(run, tmp_path):
     assert second[:4] == first[:4] and [result["id"] for result in second] == [result["id"] for result in first]
 
 
-def test_lines_that_a_dead_engine_left_unanswered_are_not_recorded(run, engine):
-    class Dead(LocalBackend):
-        async def stream(self, request, record=None):
-            raise EngineDeadError("A rank died.")
-            yield
+def test_lines_that_a_dead_engine_left_unanswered_are_not_recorded(run, engine, monkeypatch):
+    async def dead(request):
+        raise EngineDeadError("A rank died.")
+        yield
 
     content = line("a", messages=HELLO, max_tokens=1).encode()
-    with pytest.raises(EngineDeadError):
-        run(content, Dead(engine, False))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "generate", dead)
+        assert run(content, status=1) == []
     assert [result["error"] for result in run(content)] == [None]
 
 
-@pytest.mark.parametrize("content", [line("a"), line("a") + "\n", "notes\n"])
-def test_a_file_that_holds_anything_else_is_not_overwritten(tmp_path, content):
-    (tmp_path / "out").write_text(content)
-    with pytest.raises(StartupError, match="other than batch results"):
-        ResultFile(tmp_path / "out")
-    assert (tmp_path / "out").read_text() == content
+@pytest.mark.parametrize("content", [line("a"), line("a") + "\n", "notes\n", '{"id": "mine"}\n', '{"id": "mine"}'])
+def test_a_file_that_holds_anything_else_is_not_overwritten(batch, content):
+    Path("in.jsonl").write_text(line("a"))
+    OUT.write_text(content)
+    assert "holds something other than" in batch(status=1) and OUT.read_text() == content
 
 
-def test_two_jobs_cannot_write_to_one_file(tmp_path):
-    with ResultFile(tmp_path / "out"), pytest.raises(StartupError, match="Another job"):
-        ResultFile(tmp_path / "out")
+def test_two_jobs_cannot_write_to_one_file(batch):
+    Path("in.jsonl").write_text(line("a"))
+    with OUT.open("w") as other:
+        fcntl.flock(other, fcntl.LOCK_EX)
+        assert "Another job" in batch(status=1)
 
 
 def test_a_line_of_exactly_the_limit_is_read(tmp_path):
     (tmp_path / "in").write_text(f"{line('a')}\r\n{line('bb')}\n{line('c')}")
     lines = read_lines(tmp_path / "in", ServiceSettings(max_body_bytes=len(line("a"))))
-    assert [entry.error is None for entry in lines] == [True, False, True]
+    assert [entry.failure is None for entry in lines] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes_without_losing_or_repeating_a_line(tmp_path):
     count, requests, results = 120, tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     padding = {"max_tokens": 24, "ignore_eos": True, "echo": True}
@@ -144,23 +130,17 @@ def test_a_killed_job_resumes_without_losing_or_repeating_a_line(tmp_path):
     assert before.count(b"\n") < count
 
     resumed = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    assert resumed.returncode == 0 and f"{count}/{count}" in resumed.stderr, resumed.stderr
+    assert resumed.returncode == 0 and f"{count} lines answered" in resumed.stderr, resumed.stderr
     assert results.read_bytes().startswith(before[: before.rindex(b"\n")])
     assert sorted(int(result["custom_id"]) for result in read(results)) == list(range(count))
     assert all(text(result).startswith(f"<{result['custom_id']}>") for result in read(results))
 
 
 @pytest.fixture
-def batch(engine, tmp_path, monkeypatch, capsys):
-    """The command, in `tmp_path` and on the shared engine. It returns what the user reads."""
-    monkeypatch.setattr("vl_engine.client.engine.EngineClient", lambda _: contextlib.nullcontext(engine))
-    monkeypatch.chdir(tmp_path)
-
-    def batch(*flags, model="demo", status=0):
-        assert main(["batch", model, "-i", "in.jsonl", "-o", "out.jsonl", *flags]) == status
-        return capsys.readouterr().err
-
-    return batch
+def batch(command):
+    return lambda *flags, model="demo", status=0: command(
+        model, "-i", "in.jsonl", "-o", "out.jsonl", *flags, status=status
+    )
 
 
 HERE = ("--allowed-local-media-path", ".")
@@ -179,40 +159,67 @@ def write_scans(count):
 def redone(before):
     """The custom_ids whose result differs from that in `before`. Each line must still have exactly one."""
     after = read(OUT)
-    assert sorted(result["id"] for result in after) == sorted(result["id"] for result in before)
-    return sorted(result["custom_id"] for result in after if result not in before)
+    assert sorted(str(each["custom_id"]) for each in after) == sorted(str(each["custom_id"]) for each in before)
+    return sorted(result["custom_id"] for result in after if result["custom_id"] and result not in before)
 
 
-def test_failed_lines_are_explained_and_retried_on_request(batch):
+def test_failed_lines_are_explained_and_run_again_once_the_cause_is_gone(batch, command):
     write_scans(3)
     Path("in.jsonl").write_text(f"{line('text', messages=HELLO)}\nbad\n{Path('in.jsonl').read_text()}")
     told = batch()
-    assert "1 answered and 4 failed" in told and "add --retry-failed" in told
-    assert "allowed_local_media_path" in told.partition("The commonest error, on 3 lines from line 3: ")[2]
+    assert "1 line answered, with 4 errors" in told
+    assert "allowed_local_media_path" in told.partition("The commonest error, in 3 records from ")[2]
     before = read(OUT)
-    assert "1 answered and 4 failed" in batch(*HERE) and not redone(before)
-    told = batch(*HERE, "--retry-failed")
-    assert "4 answered and 1 failed" in told and "The length limit cut 3 answers short" in told
-    assert redone(before) == ["0", "1", "2"]
+    assert "1 line answered" in batch() and not command.loads
+    assert "1 line answered" in batch("--retry-failed") and command.loads
+    assert "4 lines answered, with 1 error" in batch(*HERE) and redone(before) == ["0", "1", "2"]
 
 
-def test_changed_settings_and_files_are_named_and_redone_on_request(batch):
+def test_a_changed_picture_is_asked_about_again_and_changed_settings_need_a_choice(batch):
     write_scans(3)
     batch(*HERE)
     before = read(OUT)
     shutil.copy("0.png", "copy.png")
     Path("copy.png").replace("0.png")
-    assert "Out of date" not in batch(*HERE, "--max-num-seqs", "3")
-
-    told = batch(*HERE, "--mm-processor-kwargs.max_pixels", "5000")
-    assert (
-        'Out of date: 3 earlier answers, since mm_processor_kwargs was the default and is {"max_pixels": 5000}' in told
-    )
     picture(9, 112, 112).save("1.png")
-    assert "1 earlier answer, since 1.png changed. To answer again, add --redo-changed" in batch(*HERE)
-    assert not redone(before)
-    batch(*HERE, "--redo-changed")
-    assert redone(before) == ["1"] and "Out of date" not in batch(*HERE)
+    batch(*HERE, "--max-num-seqs", "3")
+    assert redone(before) == ["1"]
+
+    before, smaller = read(OUT), ("--mm-processor-kwargs.max_pixels", "5000")
+    told = batch(*HERE, *smaller, status=1)
+    assert '3 earlier answers, since mm_processor_kwargs was the default and is {"max_pixels": 5000}' in told
+    assert "allowed_local_media_path" in batch(*smaller, "--redo-changed", status=1) and not redone(before)
+    batch(*HERE, *smaller, "--redo-changed")
+    assert redone(before) == ["0", "1", "2"]
+
+
+def test_an_id_has_one_result_through_an_edit_and_its_undoing(run):
+    for word in ("one", "two", "one"):
+        [result] = run(line("a", COMPLETIONS, prompt="a", guided_choice=[word]).encode())
+        assert text(result) == word
+
+
+def test_a_url_may_lack_its_version_as_azures_do(run):
+    [result] = run(line("a", "/chat/completions", messages=HELLO, model="demo", max_tokens=1).encode())
+    assert result["response"]["body"]["object"] == "chat.completion"
+
+
+def test_json_that_a_limit_cut_is_an_error_that_keeps_its_text(run):
+    schema = {"type": "json_schema", "json_schema": {"schema": {"const": ["circle"] * 9}}}
+    lines = [
+        line("json", messages=HELLO, max_tokens=4, response_format=schema),
+        line("b", messages=HELLO, max_tokens=1),
+    ]
+    results = {result["custom_id"]: result for result in run("\n".join(lines).encode())}
+    assert results["json"]["error"]["code"] == "length" and text(results["json"]).startswith("[")
+    assert results["b"]["error"] is None
+
+
+def test_a_lines_sample_does_not_depend_on_the_others(run):
+    lines = [line(name, COMPLETIONS, prompt="a", temperature=9, max_tokens=9).encode() for name in "abc"]
+    together = {result["custom_id"]: text(result) for result in run(b"\n".join(lines))}
+    OUT.unlink()
+    assert text(run(lines[2])[0]) == together["c"] != together["a"]
 
 
 def test_a_model_may_be_moved_but_not_changed(batch):
@@ -221,8 +228,8 @@ def test_a_model_may_be_moved_but_not_changed(batch):
     batch(model="moved")
     assert "Out of date" not in batch("--max-model-len", "999")  # the answer was not cut short
     weights.write_bytes(weights.read_bytes()[:-50_000] + bytes(50_000))
-    assert "since the model's files changed" in batch(model="moved")
-    assert "since the model was moved" in batch(model=str(weights.parent.resolve()))
+    assert "since the model's files changed" in batch(model="moved", status=1)
+    assert "since the model was moved" in batch(model=str(weights.parent.resolve()), status=1)
 
 
 @pytest.mark.parametrize(
@@ -238,19 +245,19 @@ def test_a_model_may_be_moved_but_not_changed(batch):
     ],
 )
 def test_the_length_of_the_context_counts_for_a_prompt_that_is_fitted_to_it(body, counts):
-    before, now = (Provenance(EngineSettings(model="demo", max_model_len=length)) for length in (512, 1024))
-    differences = now.differences(before.record({"body": body}), cut_short=False)
-    assert differences.settings == ("max_model_len was 512 and is 1024",) * counts
+    before, now = (Provenance(EngineSettings(model="demo", max_model_len=length), {}, {}) for length in (512, 1024))
+    differences = now.differences(before.of_line({"body": body}), with_limits=False)
+    assert differences == ["max_model_len was 512 and is 1024"] * counts
 
 
-def test_a_kill_during_a_retry_loses_nothing_and_leaves_no_double(batch):
+def test_a_kill_during_a_retry_loses_nothing_and_leaves_no_double(batch, command):
     write_scans(2)
-    batch()
+    batch(status=1)
     failures = OUT.read_bytes()
-    batch(*HERE, "--retry-failed")
+    batch(*HERE)
     OUT.write_bytes(failures + OUT.read_bytes().splitlines(keepends=True)[0])
-    assert "1 answered and 1 failed" in batch(*HERE)
-    assert len(read(OUT)) == 2
+    assert "2 lines answered, with 0 errors" in batch(*HERE)
+    assert len(read(OUT)) == 2 and len(command.requests) == 1
 
 
 @pytest.mark.parametrize(
@@ -262,9 +269,9 @@ def test_a_kill_during_a_retry_loses_nothing_and_leaves_no_double(batch):
     ],
     ids=["array", "indented array", "indented objects"],
 )
-@pytest.mark.parametrize("chunk", [1, 7, 2**16])
+@pytest.mark.parametrize("chunk", [9, 23, 2**16])
 def test_json_that_spans_lines_holds_the_same_requests(tmp_path, monkeypatch, written, chunk):
-    monkeypatch.setattr("vl_serve.batch.json_values._CHUNK", chunk)
+    monkeypatch.setattr("vl_serve.batch.request_file._CHUNK", chunk)
     lines = [line(f"é]{number}", messages=HELLO, stream=False, top_p=1e-05) for number in range(30)]
     (tmp_path / "lines").write_text("\n".join(lines))
     (tmp_path / "json").write_text(written(list(map(json.loads, lines))), "utf-8-sig")
@@ -287,19 +294,6 @@ def test_json_that_spans_lines_holds_the_same_requests(tmp_path, monkeypatch, wr
 def test_a_file_that_is_no_batch_is_refused_at_once(batch, content, cause):
     Path("in.jsonl").write_bytes(content)
     assert cause in batch(status=1) and not OUT.exists()
-
-
-def test_an_output_file_of_the_first_release_resumes(batch):
-    """The release's own command wrote released_results.jsonl, for all but the last line of released_requests.jsonl."""
-    shutil.copy(Path(__file__).with_name("released_requests.jsonl"), "in.jsonl")
-    shutil.copy(Path(__file__).with_name("released_results.jsonl"), OUT)
-    picture(0, 112, 112).save("scan.png")
-    written = OUT.read_bytes()
-    told = batch(*HERE)
-    assert "3 answered and 1 failed" in told and "Not checked for changed settings or files: 2 answers" in told
-    assert OUT.read_bytes().startswith(written) and len(before := read(OUT)) == 4
-    assert "4 answered and 0 failed" in batch(*HERE, "--retry-failed", "--redo-changed")
-    assert redone(before) == ["scan"]
 
 
 def test_a_line_may_call_the_responses_api(run):

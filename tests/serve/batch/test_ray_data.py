@@ -21,11 +21,14 @@ from vl_engine import SamplingParams, StartupError
 from vl_engine.config.settings import EngineSettings
 from vl_engine.demo.drawings import PAGE_QUESTION, pdf_pages, write_pdf
 from vl_engine.inputs.media.loader import MediaLoader
-from vl_serve.batch.answerer import JobModel, Question
+from vl_serve.batch.answerer import JobModel
+from vl_serve.batch.question import Question
 from vl_serve.batch.stages import EngineStage, render_pages, split_files
+from vl_serve.settings import Settings
 
 PAGES = pdf_pages(96, size=(112, 112))
 SETTINGS = EngineSettings(model="demo")
+QUESTION = Question(SETTINGS, SamplingParams(temperature=0), PAGE_QUESTION)
 WATCHED = Path(__file__).parents[1] / "local/watched"
 
 
@@ -34,6 +37,7 @@ def write(path, pages):
     return path
 
 
+@pytest.mark.slow
 def test_two_engines_on_loopback_survive_a_lost_worker_with_every_page_once(tmp_path):
     output, contacts = tmp_path / "out.jsonl", tmp_path / "contacts"
     write(tmp_path / "shapes.pdf", PAGES)
@@ -61,6 +65,7 @@ def test_two_engines_on_loopback_survive_a_lost_worker_with_every_page_once(tmp_
     assert found == [(0, None), *enumerate((page.answer for page in PAGES), 1)]
 
 
+@pytest.mark.slow
 def test_a_pipeline_keeps_its_columns_and_gets_a_row_for_each_page(tmp_path):
     from vl_serve.batch import Processor
 
@@ -98,15 +103,15 @@ with local_cluster(num_cpus=2):
 @pytest.fixture
 def stage(engine, monkeypatch):
     """Makes the engine's stage, without Ray and on the shared engine."""
-    monkeypatch.setattr("vl_serve.batch.stages.EngineClient", lambda _: engine)
-    monkeypatch.delattr(EngineStage, "__del__")
-    params = SamplingParams(temperature=0, max_tokens=None)
-    return lambda question, column: EngineStage(JobModel(SETTINGS, params), question, column)
+    monkeypatch.setattr("vl_serve.batch.stages.EngineClient", lambda _: contextlib.nullcontext(engine))
+    monkeypatch.setattr("vl_serve.batch.stages.temporary_files_in_scratch", contextlib.nullcontext)
+    model = JobModel(Settings.from_mapping({"model": "demo"}), {})
+    return lambda column=None: EngineStage(model, QUESTION, None, column)
 
 
 def rendered(engine, table, column):
     options = MediaLoader(SETTINGS, engine.checkpoint, trusted=True).defaults.image
-    return list(render_pages(split_files(table, column, SETTINGS, None), column, SETTINGS, None, options, 2))
+    return list(render_pages(split_files(table, column, QUESTION), column, QUESTION, options, 2))
 
 
 def test_a_row_may_hold_a_files_bytes_or_its_pixels(engine, stage, tmp_path):
@@ -120,23 +125,23 @@ def test_a_row_may_hold_a_files_bytes_or_its_pixels(engine, stage, tmp_path):
         (ArrowTensorArray.from_numpy(np.asarray(image)[None]), PAGES[3:4]),
     ]:
         batches = rendered(engine, pa.table({"bytes": files, "path": ["unread"] * len(files)}), None)
-        table = asyncio.run(stage(lambda _: Question(PAGE_QUESTION), None)(pa.concat_tables(batches)))
+        table = asyncio.run(stage()(pa.concat_tables(batches)))
         assert table["text"].to_pylist() == [page and page.answer for page in expected]
         assert table.column_names[:2] == ["path", "page"] and max(map(len, batches)) <= 2
 
 
 def test_a_row_may_hold_messages(stage):
     table = pa.table({"messages": [PAGES[0].messages(), []]})
-    good, bad = asyncio.run(stage(None, "messages")(table)).to_pylist()
+    good, bad = asyncio.run(stage("messages")(table)).to_pylist()
     assert good["text"] == PAGES[0].answer and "messages must hold from 1" in bad["error"]
     with pytest.raises(ValueError, match="has a column 'text'"):
-        asyncio.run(stage(None, "messages")(table.append_column("text", [["a", "b"]])))
+        asyncio.run(stage("messages")(table.append_column("text", [["a", "b"]])))
 
 
 def test_a_file_that_changes_between_its_stages_gives_errors_and_no_other_files_pages(engine, stage, tmp_path):
-    table = split_files(pa.table({"path": [str(write(tmp_path / "a.pdf", PAGES[:2]))]}), "path", SETTINGS, None)
+    table = split_files(pa.table({"path": [str(write(tmp_path / "a.pdf", PAGES[:2]))]}), "path", QUESTION)
     write(tmp_path / "a.pdf", PAGES[2:4])
     options = MediaLoader(SETTINGS, engine.checkpoint, trusted=True).defaults.image
-    [batch] = render_pages(table, "path", SETTINGS, None, options, 2)
-    answered = asyncio.run(stage(lambda _: Question(PAGE_QUESTION), "path")(batch))
+    [batch] = render_pages(table, "path", QUESTION, options, 2)
+    answered = asyncio.run(stage()(batch))
     assert answered["error"].to_pylist() == ["The file changed while it was read."] * 2

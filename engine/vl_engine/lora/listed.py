@@ -1,12 +1,11 @@
-"""Chooses and checks a job's adapters, before its model loads."""
+"""Chooses among the adapters of `lora_modules` and checks them, before a model loads."""
 
 from contextlib import closing
 
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.config.settings import EngineSettings
-from vl_engine.errors import RequestError, StartupError
+from vl_engine.errors import StartupError
 from vl_engine.lora.store import AdapterStore
-from vl_engine.protocol.adapter import Adapter
 
 
 def with_one_adapter(settings: EngineSettings, name: str | None) -> EngineSettings:
@@ -16,7 +15,7 @@ def with_one_adapter(settings: EngineSettings, name: str | None) -> EngineSettin
         raise StartupError(f"A job uses one adapter, and lora_modules lists {listed}. Choose one with --lora.")
     if name is not None and name not in settings.lora_modules:
         raise StartupError(f"No adapter has the name {name!r}; lora_modules lists {listed}. Add {name}=PATH to it.")
-    return settings if name is None else settings.but(lora_modules={name: settings.lora_modules[name]})
+    return settings if name is None else settings.replace(lora_modules={name: settings.lora_modules[name]})
 
 
 def check_adapters(settings: EngineSettings) -> dict[str, str]:
@@ -25,16 +24,3 @@ def check_adapters(settings: EngineSettings) -> dict[str, str]:
         return {}
     with closing(AdapterStore(Checkpoint.from_settings(settings), settings)) as store:
         return {adapter.name: adapter.digest.hex() for adapter in store.add_listed()}
-
-
-def add_checked(store: AdapterStore, settings: EngineSettings, digests: dict[str, str]) -> Adapter | None:
-    """The job's one adapter. An engine that starts late, or again, must not answer with a newer version of it."""
-    for name, source in settings.lora_modules.items():
-        try:
-            adapter = store.add(name, source)
-        except RequestError as error:
-            raise StartupError(str(error)) from None
-        if adapter.digest.hex() != digests[name]:
-            raise StartupError(f"The adapter {name!r} has changed since the job began. Run the job again.")
-        return adapter
-    return None

@@ -1,0 +1,100 @@
+"""The outputs for people, Markdown and CSV. They are made from the records in a hidden store beside them."""
+
+import html
+import json
+import posixpath
+import re
+from collections.abc import Iterator
+
+from vl_engine.errors import StartupError
+from vl_engine.frontend.markdown import as_markdown
+from vl_serve.batch.ledger import Ledger, Source
+from vl_serve.batch.storage import Folder
+from vl_serve.batch.table import Table
+
+_NAMES = ".vl-serve/names.json"
+
+
+class Export:
+    """This one stands for an output that is the store itself."""
+
+    def __init__(self, location: str, source: Source, table: Table) -> None:
+        self.records = location
+
+    def begin(self, ledger: Ledger) -> None:
+        """Before the model loads."""
+
+    def update(self, ledger: Ledger) -> None:
+        """After each record."""
+
+    def finish(self, ledger: Ledger) -> None:
+        """When the run ends or is interrupted, before the ledger drops the records that were replaced."""
+
+
+class CsvFile(Export):
+    def __init__(self, location: str, source: Source, table: Table) -> None:
+        parent, self._name = posixpath.split(location)
+        self._folder, self._table = Folder(parent, f".{self._name}.new"), table
+        self.records = posixpath.join(parent, store := f".{self._name}.jsonl")
+        if self._folder.is_file(self._name) and store not in self._folder.names():
+            raise StartupError(f"{self._name} exists, and no job wrote it. Name another output.")
+
+    def finish(self, ledger: Ledger) -> None:
+        names = [*ledger.source.inputs, *ledger.others()]
+        self._folder.write(self._name, self._table.to_csv(record for name in names for record in ledger.records(name)))
+
+
+class MarkdownFolder(Export):
+    """A file for each input. It exists only while the input has a record for each page, and keeps its name for good."""
+
+    def __init__(self, location: str, source: Source, table: Table) -> None:
+        self._folder, self.records = Folder(location), posixpath.join(location, ".vl-serve/records.jsonl")
+        if self._folder.is_file():
+            raise StartupError(f"{self._folder.name} is a file, and Markdown goes into a folder. Name another output.")
+        self._files = self._folder.names(recursive=True)
+        self._names: dict[str, str] = json.loads(self._folder.read(_NAMES)) if _NAMES in self._files else {}
+        taken = {file.casefold() for file in self._names.values()}
+        for name in (name for name in source.inputs if name not in self._names):
+            stem, suffix = posixpath.splitext(source.file_name(name))
+            while f"{stem}.md".casefold() in taken:  # a.pdf and a.png become a.md and a.png.md
+                stem, suffix = stem + suffix, "_"
+            if (file := f"{stem}.md") in self._files:
+                raise StartupError(f"{self._folder.name} holds {file}, and no job wrote it. Name another output.")
+            self._names[name] = file
+            taken.add(file.casefold())
+
+    def begin(self, ledger: Ledger) -> None:
+        for name, file in list(self._names.items()):
+            is_pruned = name not in ledger.inputs
+            if file in self._files and (is_pruned or (name in ledger.left and not ledger.is_whole(name))):
+                self._folder.remove(file)
+                self._files.remove(file)
+            if is_pruned:
+                del self._names[name]
+        self._folder.write(_NAMES, [json.dumps(self._names).encode()])
+
+    def update(self, ledger: Ledger) -> None:
+        while ledger.ended and not ledger.store.pending:  # so that a file is never ahead of the records
+            self._write(ledger, ledger.ended.pop())
+
+    def finish(self, ledger: Ledger) -> None:
+        for name in ledger.source.inputs:
+            self._write(ledger, name)
+
+    def _write(self, ledger: Ledger, name: str) -> None:
+        if (name in ledger.changed or self._names[name] not in self._files) and ledger.is_whole(name):
+            self._folder.write(self._names[name], (f"{block}\n".encode() for block in _blocks(ledger, name)))
+            self._files.add(self._names[name])
+            ledger.changed.discard(name)
+
+
+def _blocks(ledger: Ledger, name: str) -> Iterator[str]:
+    for position, outcome in enumerate(map(ledger.source.outcome, ledger.records(name))):
+        if outcome.page and outcome.page_count != 1:
+            yield ("\n" if position else "") + f"<!-- page {outcome.page} -->\n"
+        if outcome.text:
+            yield as_markdown(outcome.text)
+        if outcome.error:
+            subject = f"Page {outcome.page}" if outcome.page else f"This {ledger.source.noun.replace('page', 'file')}"
+            cause = re.sub(r"[\\`*\[\]]", r"\\\g<0>", html.escape(" ".join(outcome.error.split()), quote=False))
+            yield f"\n> **{subject} is incomplete.** {cause}" if outcome.text else f"> **{subject} failed.** {cause}"

@@ -1,0 +1,30 @@
+"""A transcribed page as Markdown, in whichever notation the model wrote it."""
+
+import html
+import re
+
+from vl_engine.errors import StartupError
+
+_TAG = re.compile(r"</?[a-z_0-9]+>")
+_FENCE = re.compile(r"```(?:markdown|md)\n(.*)\n```", re.DOTALL)  # which chat models put around a whole page
+
+
+def as_markdown(text: str) -> str:
+    if not (text := text.strip()).startswith("<doctag>"):
+        return fenced[1] if (fenced := _FENCE.fullmatch(text)) else text
+    try:
+        from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
+    except ImportError:
+        raise StartupError("This model writes DocTags. For Markdown, run: pip install 'vl-serve[docling]'") from None
+    try:
+        document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([text], None))
+        markdown = document.export_to_markdown(escape_underscores=False)  # which would break $x_{1}$
+    except Exception:  # a model may write tags that docling cannot place, with any error as the result
+        markdown = ""
+    return markdown or _bare_text(text)
+
+
+def _bare_text(doctags: str) -> str:
+    """A paragraph for each element."""
+    lines = (" ".join(_TAG.sub(" ", line).split()) for line in doctags.splitlines())
+    return html.escape("\n\n".join(filter(None, lines)), quote=False)

@@ -1,0 +1,177 @@
+"""The outputs for people: Markdown files, and tables with a schema's fields as columns."""
+
+import csv
+import json
+import os
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pydantic
+import pytest
+
+from testbed.answerers import chat_completion, stand_in_model
+from testbed.standins import GRANITE_DOCLING, downloaded
+from tests.serve.batch.jobs import FILES, LINES, PAGES, line, write
+from tests.serve.servers import HELLO
+from vl_engine.errors import EngineDeadError, RequestError
+
+MARKDOWN = ("--output-format", "markdown", "-o", "out")
+DOCTAGS = (
+    "<doctag><section_header_level_1><loc_1><loc_1><loc_99><loc_9>Costs</section_header_level_1>\n"
+    "<otsl><loc_1><loc_20><loc_99><loc_90><ched>Item<ched>Sum<nl><fcel>Tea<fcel>3<nl></otsl>\n</doctag>"
+)
+
+
+def files():
+    return {str(path.relative_to("out")): path.read_text() for path in Path("out").rglob("*.md")}
+
+
+def answering(*answers):
+    """The nth page of any file gets the nth answer: a text, a text and how it ended, or an exception."""
+
+    def respond(body, settings):
+        part = body["messages"][0]["content"][0]
+        answer = answers[part["pages"] - 1 if isinstance(part, dict) and part["pages"] else 0]
+        if isinstance(answer, Exception):
+            raise answer
+        return chat_completion(answer) if isinstance(answer, str) else chat_completion(*answer)
+
+    return stand_in_model(respond)
+
+
+def test_each_document_gets_a_file_with_its_pages_in_order_in_the_inputs_folders(command):
+    write("in/a.pdf", PAGES[:3])
+    write("in/a.png", PAGES[3:4])
+    write("in/2025/März/b.png", PAGES[4:5])
+    command(*FILES, *MARKDOWN)
+    pages = "\n".join(f"<!-- page {number} -->\n\n{page.answer}\n" for number, page in enumerate(PAGES[:3], 1))
+    expected = {"a.md": pages, "a.png.md": f"{PAGES[3].answer}\n", "2025/März/b.md": f"{PAGES[4].answer}\n"}
+    assert files() == expected
+
+    os.remove("out/a.md")
+    Path("out/a.png.md").write_text("corrected by hand")
+    command(*FILES, *MARKDOWN)
+    assert files() == expected | {"a.png.md": "corrected by hand"} and not command.loads
+
+
+def test_a_failed_page_is_marked_in_its_place(command):
+    write("in/a.pdf", PAGES[:4])
+    Path("in/b.pdf").write_text("no PDF")
+    with answering("One", RequestError("It has <b>[no](x)</b> use."), ("Thr", "length"), "```markdown\n# Four\n```"):
+        command(*FILES, *MARKDOWN)
+    blocks = [block for block in files()["a.md"].strip().split("\n\n") if not block.startswith("<!-- page")]
+    assert blocks[:3] == ["One", r"> **Page 2 failed.** It has &lt;b&gt;\[no\](x)&lt;/b&gt; use.", "Thr"]
+    assert blocks[3].startswith("> **Page 3 is incomplete.** The length limit") and blocks[4:] == ["# Four"]
+    assert files()["b.md"].startswith("> **This file failed.** The file ")
+
+
+def test_a_file_appears_only_when_it_is_whole(command):
+    write("in/a.png", PAGES[:1])
+    write("in/b.pdf", PAGES[:2])
+    with answering("One", EngineDeadError("A rank died.")):
+        command(*FILES, *MARKDOWN, "--max-num-seqs", "1", status=1)
+    assert files() == {"a.md": "One\n"}
+    with answering("Again", "Two"):
+        command(*FILES, *MARKDOWN)
+    assert files()["b.md"] == "<!-- page 1 -->\n\nOne\n\n<!-- page 2 -->\n\nTwo\n"
+
+
+@pytest.mark.parametrize(("flags", "name"), [(MARKDOWN, "out/a.md"), (("-o", "out/a.csv"), "out/a.csv")])
+def test_a_file_that_no_job_wrote_is_left_alone(command, flags, name):
+    write("in/a.png", PAGES[:1])
+    os.mkdir("out")
+    Path(name).write_text("mine")
+    assert "no job wrote it" in command(*FILES, *flags, status=1) and Path(name).read_text() == "mine"
+
+
+def test_a_lines_file_stays_in_the_folder_whatever_its_id(command):
+    Path("in.jsonl").write_text("\n".join(line(name, messages=HELLO) for name in ("a", "A", "../up", "/root", "")))
+    with answering("Hi"):
+        command(*LINES, *MARKDOWN)
+    assert list(files().values()) == ["Hi\n"] * 5 and sorted(os.listdir()) == ["in.jsonl", "out"]
+    assert len({name.casefold() for name in os.listdir("out") if name.endswith(".md")}) == 5
+
+
+def test_doctags_become_markdown_once_the_extra_is_there(command, monkeypatch):
+    write("in/a.png", PAGES[:1])
+    with answering(DOCTAGS), monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "docling_core.types.doc.document", None)
+        assert "vl-serve[docling]" in command(*FILES, *MARKDOWN, status=1)
+    command(*FILES, *MARKDOWN)
+    heading, _, header, _, row = files()["a.md"].replace(" ", "").splitlines()
+    assert (heading, header, row) == ("##Costs", "|Item|Sum|", "|Tea|3|") and not command.loads
+
+
+@pytest.mark.slow
+def test_granite_docling_turns_a_real_page_into_markdown(reference_files, tmp_path):
+    from vl_serve.cli import main
+
+    try:
+        model = str(downloaded(GRANITE_DOCLING))
+    except OSError as error:
+        pytest.skip(f"{GRANITE_DOCLING} is not available: {error}")
+    job = ["--files", str(reference_files / "documents/mathfuncs.pdf"), "--prompt", "Convert this page to docling."]
+    small = ["--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}', "--kv-cache-memory-bytes", "512MiB"]
+    assert main(["batch", model, *job, *small, "--output-format", "markdown", "-o", str(tmp_path)]) == 0
+    markdown = (tmp_path / "mathfuncs.md").read_text()
+    assert "## The 20 Most Important Mathematical Equations" in markdown and "<loc_" not in markdown
+
+
+class Item(pydantic.BaseModel):
+    name: str
+    count: int
+
+
+class Invoice(pydantic.BaseModel):
+    number: str
+    total: float | None
+    paid: bool
+    items: list[Item]
+    page: int  # a record has such a column too
+    other: int | str
+
+
+INVOICE = {"number": "=1+1", "total": -2.5, "paid": True, "items": [{"name": "Thé", "count": 2}], "page": 7, "other": 1}
+
+
+@pytest.fixture
+def invoices(command):
+    write("in/a.pdf", PAGES[:2])
+    Path("invoice.json").write_text(json.dumps(Invoice.model_json_schema()))
+
+    def run(output):
+        with answering(json.dumps(INVOICE), ('{"number": "2', "length")):
+            command(*FILES, "--schema", "invoice.json", "-o", output)
+
+    return run
+
+
+def test_a_schemas_fields_are_typed_columns_of_parquet(invoices):
+    invoices("out.parquet")
+    table = pq.read_table("out.parquet").sort_by("page")
+    table = table.select(["number", "total", "paid", "items", "answer_page", "other"])
+    item = pa.struct({"name": pa.string(), "count": pa.int64()})
+    assert table.schema.types == [pa.string(), pa.float64(), pa.bool_(), pa.list_(item), pa.int64(), pa.string()]
+    whole, cut = table.to_pylist()
+    assert list(whole.values()) == [*list(INVOICE.values())[:-1], "1"] and set(cut.values()) == {None}
+
+
+def test_they_are_columns_of_csv_too(invoices):
+    invoices("out.csv")
+    whole, cut = csv.DictReader(Path("out.csv").read_text("utf-8-sig").splitlines())
+    assert (whole["number"], whole["total"], whole["paid"], whole["answer_page"]) == ("'=1+1", "-2.5", "true", "7")
+    assert json.loads(whole["items"]) == INVOICE["items"] and not whole["error"]
+    assert (cut["page"], cut["text"], cut["number"]) == ("2", '{"number": "2', "") and "length limit" in cut["error"]
+
+
+@pytest.mark.parametrize("text", ["=A1", "+1+A1", "-1+A1", "@SUM(A1)", "\t=A1", "\r=A1", " =A1", "\uff1dA1"])
+def test_a_cell_is_never_a_formula(command, text):
+    Path("in.jsonl").write_text(line(text, messages=HELLO))
+    Path("schema.json").write_text(json.dumps({"properties": {text: {"type": "string"}}}))
+    with answering(json.dumps({text: text})):
+        command(*LINES, "--schema", "schema.json", "-o", "out.csv")
+    with open("out.csv", encoding="utf-8-sig", newline="") as file:
+        [row] = csv.DictReader(file)
+    assert row["custom_id"] == row[f"'{text}"] == f"'{text}"

@@ -25,9 +25,7 @@ from vl_engine.config.settings import EngineSettings
 from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.layers.parallel import TensorParallelGroup, TensorParallelRank
 from vl_engine.planning.limits import DeviceMemory, decide_limits
-from vl_engine.protocol.step import EncoderBatch, StepPlan
-from vl_engine.scheduler.embeddings import EmbeddingEntry
-from vl_engine.scheduler.encoder_plan import pack
+from vl_engine.protocol.step import EncoderBatch, EncoderItem, StepPlan
 from vl_engine.worker.executor import Executor, follow
 from vl_engine.worker.worker import Worker
 from vl_kernels import select_kernels
@@ -62,13 +60,12 @@ def count_traffic(sizes: list[int]) -> None:
 
 def measure(executor: Executor, images: int, sizes: list[int]) -> str:
     clip, tokens = torch.randint(256, (1, HEIGHT, WIDTH, 3), dtype=torch.uint8), HEIGHT * WIDTH // 28**2
-    entries = [EmbeddingEntry(bytes([number]), tokens, 1, 4 * tokens) for number in range(images)]
-    items, seconds = pack(entries, budget=10**6, ranks=executor.encoders), []
+    items, seconds = [EncoderItem(bytes([n]), tokens, n % executor.encoders) for n in range(images)], []
     blocks = range(executor.model.config.vision.depth)
     for _ in range(1 + ROUNDS):
         sizes.clear()
         started = time.perf_counter()
-        executor.execute(StepPlan(encoder=EncoderBatch(items, blocks, {entry.key: clip for entry in entries})))
+        executor.execute(StepPlan(encoder=EncoderBatch(items, blocks, {item.key: clip for item in items})))
         seconds.append(time.perf_counter() - started)
     pixels = clip.nbytes * sum(executor.encoders == 1 or item.rank == 1 for item in items)
     return (

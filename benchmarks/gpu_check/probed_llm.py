@@ -92,7 +92,7 @@ class ProbedLLM(LLM):
     def updates(self, prompts: Sequence[Prompt], output: int, **options: Any) -> Iterator[tuple[float, int, Update]]:
         """Submits the prompts at once. Yields each update, after the seconds to its delivery and its prompt's index.
 
-        Options that are not given are the checkpoint's. No prompt finds pages in the prefix cache.
+        Options that are not given are the checkpoint's. Only a prompt with a salt finds pages in the prefix cache.
         """
         delivered: queue.SimpleQueue = queue.SimpleQueue()
         requests = [self._request(prompt, output, options) for prompt in prompts]
@@ -135,7 +135,9 @@ class ProbedLLM(LLM):
         params = SamplingParams(**options, max_tokens=output, ignore_eos=True)
         room = self.info.max_model_len - len(prompt.token_ids)
         params = resolve(params, checkpoint.sampling_defaults, checkpoint.config.vocab_size, room)
-        return Request(f"check {number}", replace(prompt, salt=os.urandom(8)), params, (Choice(0, number),))
+        return Request(
+            f"check {number}", replace(prompt, salt=prompt.salt or os.urandom(8)), params, (Choice(0, number),)
+        )
 
 
 @cache

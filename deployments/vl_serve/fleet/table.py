@@ -1,5 +1,6 @@
 """The routing policy: picks the replica with the lowest expected time to first token. No I/O, and no clock."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
@@ -172,6 +173,9 @@ class RoutingTable:
         misses: cost.FloatOrArray = 0
         for media in profile.media:
             missing = (cached < media.end) & ~self._columns(self._holders(media.fingerprint))
+            if media.pairs:  # a share of it. Few sets of replicas hold them, however many they are
+                counts = Counter(map(self._holders, media.pairs))
+                missing = missing * sum(n * ~self._columns(bits) for bits, n in counts.items()) / len(media.pairs)
             patches, misses = patches + media.patches * missing, misses + missing
         return cost.prefill_s(load, profile.tokens - cached, patches), misses
 

@@ -140,7 +140,7 @@ class EngineCore:
         if leaks := self.planner.leaks():
             raise EngineDeadError(f"The engine is idle, but {', and '.join(leaks)}.")
         self.executor.execute(StepPlan(self.scheduler.embeddings.take_dropped()))
-        if self.executor.embedding_keys != self.scheduler.embeddings.entries.keys():
+        if self.executor.embedding_keys != self.scheduler.embeddings.pieces.keys():
             raise EngineDeadError("The engine is idle, but its embeddings are not those that the scheduler lists.")
 
     def _read_inbox(self) -> None:
@@ -186,7 +186,8 @@ class EngineCore:
         if error := failure_of(result, "An image or video could not be decoded."):
             self.sequences.fail_all((sequence, error) for sequence in self.scheduler.holders(entry))
         elif entry.holders:  # otherwise its requests were aborted meanwhile
-            entry.pixels, entry.load_s = result.result()
+            pieces, entry.load_s = result.result()
+            self.scheduler.embeddings.add_pieces(entry, pieces)
             self.counters.decoded_media += 1
 
     def _later(self, handle: Callable[..., None], *arguments: object) -> None:

@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vl_engine.core.pieces import load_pieces
 from vl_engine.layers.device import HostDeviceCopier
-from vl_engine.models.interfaces import as_clip
 from vl_engine.protocol.messages import FileRequest
-from vl_engine.protocol.request import InterruptibleSource, Media, PageSource, PixelSource
+from vl_engine.protocol.request import Media, PageSource, PixelSource
 from vl_engine.scheduler.embeddings import EmbeddingEntry
 from vl_engine.scheduler.sequence import Sequence
 
@@ -82,7 +82,7 @@ class _AskedFile(NamedTuple):
 
 
 class PixelLoader:
-    """`on_done` is called on a decoding thread, with a future of the pixels and of the seconds that they took."""
+    """`on_done` is called on a decoding thread, with a future of the pieces and of the seconds that they took."""
 
     def __init__(
         self,
@@ -121,7 +121,7 @@ class PixelLoader:
             if isinstance(source, PageSource):
                 self._documents[file_key] = source
             for entry, media in self._asked.pop(file_key).waiting.items():
-                self._decode(entry, source.for_page(media) if isinstance(source, PageSource) else source)
+                self._decode(entry, media, source.for_page(media) if isinstance(source, PageSource) else source)
 
     def finish(self, entry: EmbeddingEntry) -> None:
         """Frees the place of a load for which `on_done` was called, or that never began."""
@@ -156,10 +156,10 @@ class PixelLoader:
     def _start_load(self, entry: EmbeddingEntry, media: Media, sequence: Sequence) -> None:
         file_key = _file_key(media)
         if media.source:
-            self._decode(entry, media.source)
+            self._decode(entry, media, media.source)
         elif document := self._documents.pop(file_key, None):
             self._documents[file_key] = document
-            self._decode(entry, document.for_page(media))
+            self._decode(entry, media, document.for_page(media))
         elif file_key in self._asked:
             self._asked[file_key].waiting[entry] = media
         else:
@@ -174,17 +174,17 @@ class PixelLoader:
             for file_key in unneeded[: max(len(unneeded) - spare, 0)]:
                 del self._documents[file_key]
 
-    def _decode(self, entry: EmbeddingEntry, source: PixelSource) -> None:
-        job = self._threads[self._started[entry].size].submit(self._load, entry, source)
+    def _decode(self, entry: EmbeddingEntry, media: Media, source: PixelSource) -> None:
+        job = self._threads[self._started[entry].size].submit(self._load, entry, media, source)
         job.add_done_callback(partial(self._on_done, entry))
 
-    def _load(self, entry: EmbeddingEntry, source: PixelSource) -> tuple[Tensor | None, float]:
+    def _load(
+        self, entry: EmbeddingEntry, media: Media, source: PixelSource
+    ) -> tuple[list[tuple[bytes, Tensor]], float]:
         """A video or a page is given up once all its requests have been aborted."""
         started = time.perf_counter()
-        pixels = (
-            source.load_while(lambda: entry.holders > 0) if isinstance(source, InterruptibleSource) else source.load()
-        )
-        return None if pixels is None else as_clip(pixels), time.perf_counter() - started
+        pieces = load_pieces(media, source, entry.first, lambda: entry.holders > 0)
+        return pieces, time.perf_counter() - started
 
     @staticmethod
     def _start_thread(niceness: int) -> None:

@@ -166,7 +166,7 @@ def _largest_encoder_batch(executor: Executor, limits: EngineLimits) -> tuple[li
         )
         width, height = vision.frame_size(rows, tokens // rows)
         pixels[key] = torch.full((1, height, width, 3), 128, dtype=torch.uint8)
-        items += [EncoderItem(key, range(1), tokens, tokens, rank) for rank in range(executor.encoders)]
+        items += [EncoderItem(key, tokens, rank) for rank in range(executor.encoders)]
     return items, pixels
 
 

@@ -4,7 +4,7 @@ import hashlib
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import attrgetter
 
@@ -28,12 +28,26 @@ def page_hash(parent: bytes, token_ids: Sequence[int], page: int, spans: Sequenc
     start, end = page * PAGE_SIZE, (page + 1) * PAGE_SIZE
     digest = hashlib.sha256(parent + array("I", token_ids[start:end]).tobytes())
     first, last = (bisect_left(spans, token, key=attrgetter("start")) for token in (start, end))
-    for span in spans[first:last]:  # the chain carries the key on to the image's later pages
-        digest.update(
-            struct.pack("<3q4qd", span.start, span.end, span.first_row, *span.media.grid, span.media.seconds_per_grid)
-        )
-        digest.update(span.media.key)
+    for span in spans[max(first - 1, 0) : last]:  # the chain carries a key on to the later pages
+        for identity in _identities(span, start, end):
+            digest.update(identity)
     return digest.digest()
+
+
+def _identities(span: Span, start: int, end: int) -> Iterator[bytes]:
+    """Of what begins between these tokens: the span, or each of its frame pairs if they have keys of their own.
+
+    A frame pair's says nothing of the pairs after it, so a clip that has grown keeps the hashes of its earlier pages.
+    """
+    media, size = span.media, span.media.grid.piece_tokens
+    rate = array("f", [media.seconds_per_grid]).tobytes()  # positions are computed in float32
+    if not media.piece_keys:
+        if span.start >= start:
+            yield struct.pack("<7q", span.start, span.end, span.first_row, *media.grid) + rate + media.key
+        return
+    for token in range(max(start + (span.start - start) % size, span.start), min(end, span.end), size):
+        piece = (span.first_row + token - span.start) // size
+        yield struct.pack("<7q", token, span.start, piece, 0, *media.grid[1:]) + rate + media.piece_keys[piece]
 
 
 def page_hashes(prompt: Prompt) -> list[bytes]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 from vl_engine.errors import EngineError, RequestError
 from vl_engine.protocol.adapter import Adapter
@@ -29,6 +29,11 @@ class Grid(NamedTuple):
     @property
     def tokens(self) -> int:
         return self.patches // self.merge_size**2
+
+    @property
+    def piece_tokens(self) -> int:
+        """Of one frame pair or tile."""
+        return self.h * self.w // self.merge_size**2
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,14 @@ class InterruptibleSource(Protocol):
 
 
 @runtime_checkable
+class SeekableSource(Protocol):
+    """The `PixelSource` of a video."""
+
+    def from_frame(self, first: int) -> Self:
+        """A source of the frames from `first` on, and of as few before them as it can."""
+
+
+@runtime_checkable
 class PageSource(Protocol):
     """A `PixelSource` that holds a whole document."""
 
@@ -97,6 +110,9 @@ class Media:
     document_key: bytes | None = None  # the same for the pages of one file, which travels once for all of them
     resize: Resize | None = None  # None for the made-up images of a warm-up
     text_layer: str = field(default="", repr=False)  # of a PDF's page: a source of drafts, and no part of the prompt
+    # Of a video: like `key`, for each frame pair. It is known without decoding, and later frames do not change it.
+    piece_keys: tuple[bytes, ...] = field(default=(), repr=False)
+    salt: bytes = field(default=b"", repr=False)  # media with different salts share no piece
 
     @property
     def weighted_patches(self) -> int:

@@ -14,7 +14,7 @@ MAX_HEAD_TOKENS = 8  # in a draft of the MTP head
 
 
 class MediaPlacement(NamedTuple):
-    """Rows of a cached embedding that stand in for placeholder tokens."""
+    """Rows of a piece's cached embedding that stand in for placeholder tokens."""
 
     key: bytes
     source: int  # first row in the embedding
@@ -89,17 +89,11 @@ class StepInputs:
 
 @dataclass(frozen=True)
 class EncoderItem:
-    """A still image, or a run of its tiles or of a video's frame pairs, which attend to nothing outside themselves."""
+    """A piece: a still image, a tile or a frame pair, which attends to nothing outside itself."""
 
     key: bytes
-    frames: range
-    frame_tokens: int
-    total_tokens: int  # of the whole image or video
+    tokens: int
     rank: int  # that encodes it
-
-    @property
-    def tokens(self) -> int:
-        return len(self.frames) * self.frame_tokens
 
 
 class EncoderBatch(NamedTuple):
@@ -107,7 +101,7 @@ class EncoderBatch(NamedTuple):
 
     items: Sequence[EncoderItem]
     blocks: range
-    pixels: Mapping[bytes, Any]  # the decoded clips, by key. They reach the other ranks through shared memory
+    pixels: Mapping[bytes, Any]  # the pieces' clips, by key. They reach the other ranks through shared memory
     adapter_slot: int = -1  # whose vision encoder it takes
 
 

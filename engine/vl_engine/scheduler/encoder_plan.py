@@ -1,69 +1,63 @@
-"""Packs images into encoder batches, deals them to ranks, and spreads a large one over several steps."""
+"""Packs pieces into encoder batches, deals them to ranks, and spreads a large one over several steps."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from vl_engine.protocol.step import EncoderItem
-from vl_engine.scheduler.embeddings import EmbeddingEntry
+from vl_engine.scheduler.embeddings import EmbeddingEntry, Piece
 
 
-def pack(wanted: Sequence[EmbeddingEntry], budget: int, ranks: int) -> list[EncoderItem]:
-    """Takes frames in order while they fit `budget` patches a rank; each goes to the rank with the least work.
+def pack(wanted: Sequence[EmbeddingEntry], budget: int, ranks: int) -> dict[EncoderItem, EmbeddingEntry]:
+    """Takes pieces in order while they fit `budget` patches a rank; each goes to the rank with the least work.
 
-    A rank with nothing else takes a frame of any size. An entry marked `alone` shares its batch with no other, and
-    gives each rank one frame.
+    Each comes once, with the first entry that wants it. A rank with nothing else takes a piece of any size. An entry
+    marked `alone` shares its batch with no other, and gives each rank one piece.
     """
     if wanted and wanted[0].alone:
         wanted, budget = wanted[:1], 0
     else:
         wanted = [entry for entry in wanted if not entry.alone]
-    chosen: list[tuple[EmbeddingEntry, int]] = []  # for each frame, its entry and its patches
+    chosen: dict[Piece, EmbeddingEntry] = {}
     total = 0
-    for entry in (each for each in wanted for _ in range(each.encoded_frames, each.frames)):
-        patches = _budgeted_patches(entry)
-        if total + patches > budget * ranks and len(chosen) >= ranks:
+    for piece, entry in _missing_pieces(wanted):
+        total += _budgeted_patches(entry)
+        if total > budget * ranks and len(chosen) >= ranks:
             break
-        chosen.append((entry, patches))
-        total += patches
-
-    while (counts := _deal(chosen, budget, ranks)) is None:
-        chosen.pop()
-
-    items = []
-    for entry, frames_by_rank in counts.items():
-        start = entry.encoded_frames
-        for rank, count in enumerate(frames_by_rank):
-            if count:
-                frames = range(start, start + count)
-                items.append(EncoderItem(entry.key, frames, entry.tokens // entry.frames, entry.tokens, rank))
-                start += count
-    return items
+        chosen[piece] = entry
+    while (rank_of := _deal(chosen, budget, ranks)) is None:
+        chosen.popitem()
+    return {EncoderItem(piece.key, piece.tokens, rank_of[piece]): entry for piece, entry in chosen.items()}
 
 
-def _deal(
-    frames: Sequence[tuple[EmbeddingEntry, int]], budget: int, ranks: int
-) -> dict[EmbeddingEntry, list[int]] | None:
-    """How many of each entry's frames each rank takes, or None if a rank with several would be over its budget."""
-    loads, counts = [0] * ranks, {entry: [0] * ranks for entry, _ in frames}
-    for entry, patches in sorted(frames, key=lambda frame: -frame[1]):  # largest first balances best
-        rank = loads.index(min(loads))
+def _missing_pieces(wanted: Sequence[EmbeddingEntry]) -> Iterator[tuple[Piece, EmbeddingEntry]]:
+    seen: set[Piece] = set()
+    for entry in wanted:
+        for piece in entry.pieces:
+            if not piece.ready and piece not in seen:
+                seen.add(piece)
+                yield piece, entry
+
+
+def _deal(pieces: Mapping[Piece, EmbeddingEntry], budget: int, ranks: int) -> dict[Piece, int] | None:
+    """Each piece's rank, or None if a rank with several would be over its budget."""
+    loads, rank_of = [0] * ranks, {}
+    for piece in sorted(pieces, key=lambda piece: -_budgeted_patches(pieces[piece])):  # largest first balances best
+        rank, patches = loads.index(min(loads)), _budgeted_patches(pieces[piece])
         if loads[rank] and loads[rank] + patches > budget:
             return None
         loads[rank] += patches
-        counts[entry][rank] += 1
-    return counts
+        rank_of[piece] = rank
+    return rank_of
 
 
-def blocks_per_step(
-    items: Sequence[EncoderItem], entries: Mapping[bytes, EmbeddingEntry], budget: int, depth: int
-) -> int:
+def blocks_per_step(items: Mapping[EncoderItem, EmbeddingEntry], budget: int, depth: int) -> int:
     """How many of the encoder's blocks a step may run, so that the busiest rank stays within its budget."""
     loads: Counter[int] = Counter()
-    for item in items:
-        loads[item.rank] += len(item.frames) * _budgeted_patches(entries[item.key])
+    for item, entry in items.items():
+        loads[item.rank] += _budgeted_patches(entry)
     return max(min(depth * budget // max(loads.values()), depth), 1)
 
 
 def _budgeted_patches(entry: EmbeddingEntry) -> int:
-    """Of one frame. A large one counts by its time, and a small one by its memory, which the budget bounds too."""
-    return max(entry.frame_patches, round(entry.frame_work))
+    """Of one piece. A large one counts by its time, and a small one by its memory, which the budget bounds too."""
+    return max(entry.piece_patches, round(entry.piece_work))

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vl_engine.protocol.prefix import PAGE_SIZE, pages_for
+from vl_engine.protocol.request import Span
 from vl_engine.scheduler.budget import TokenBudget
 from vl_engine.scheduler.cache import CacheManager
-from vl_engine.scheduler.embeddings import EmbeddingCache, EmbeddingEntry
+from vl_engine.scheduler.embeddings import EmbeddingCache, EmbeddingEntry, needs_of
 from vl_engine.scheduler.policy import Policy
 from vl_engine.scheduler.sequence import Sequence, Status
 
@@ -26,6 +27,7 @@ class PrefillChunk(NamedTuple):
     start: int
     end: int
     scored: range = range(0)  # see `Sequence.to_score`
+    media: tuple[tuple[Span, EmbeddingEntry], ...] = ()  # those that it reaches into
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ class Scheduler:
             for span, entry in sequence.held:
                 if entry.ready:
                     continue
-                if entry.pixels is None or ahead + sequence.tokens_before(span) >= budget:
+                if not entry.pieces or ahead + sequence.tokens_before(span) >= budget:
                     reach = sequence.tokens_before(span)
                     break
                 wanted[entry] = None
@@ -141,12 +143,13 @@ class Scheduler:
             self._advance(sequence, start := self.cache.adopt(sequence), cached=True)
             if not (count := min(sequence.ready_tokens, budget)) or not self.cache.can_start(sequence):
                 continue
+            media = tuple((span, entry) for span, entry in sequence.held if span.start < start + count)
             self._advance(sequence, start + count)
             self.cache.commit_chunk(sequence, start)
             if not sequence.uncomputed:
                 sequence.status = Status.DECODING
                 sampled.append(sequence)
-            chunks.append(PrefillChunk(sequence, start, sequence.computed, sequence.to_score(start, start + count)))
+            chunks.append(PrefillChunk(sequence, start, start + count, sequence.to_score(start, start + count), media))
             budget -= count
         if not decodes and not chunks:
             return ScheduledBatch([], [], [], {}, {})
@@ -277,15 +280,19 @@ class Scheduler:
     def _allocate(self, sequence: Sequence) -> bool:
         hits = self.cache.match(sequence)
         spans = [span for span in sequence.spans if span.end > len(hits) * PAGE_SIZE]
-        media = [span.media for span in spans]
-        if not (self.cache.has_room(sequence, hits) and self.embeddings.can_hold(media)):
+        needs = needs_of(spans, len(hits) * PAGE_SIZE)
+        if not (self.cache.has_room(sequence, hits) and self.embeddings.can_hold(needs)):
             return False
         sequence.batch_slot, sequence.status = self._free_slots.pop(), Status.PREFILLING
         self.cache.allocate(sequence, hits)
-        for span, (entry, is_new) in zip(spans, self.embeddings.hold(media), strict=True):
-            sequence.held.append((span, entry))
+        entries = {}
+        for need in needs:
+            entries[need.media.key], is_new = self.embeddings.entry_for(need)
             if is_new and not sequence.prefill.reported:
-                sequence.prefill.encoded.append(entry)
+                sequence.prefill.encoded.append(entries[need.media.key])
+        sequence.held = [(span, entries[span.media.key]) for span in spans]
+        for _, entry in sequence.held:
+            self.embeddings.hold(entry)
         self._advance(sequence, len(hits) * PAGE_SIZE, cached=True)
         return True
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from vl_engine.protocol.prefix import PAGE_SIZE, fingerprint
+from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.stats import Counters, EngineStats, Rates
 from vl_engine.scheduler.adapters import AdapterQueue
 from vl_engine.scheduler.scheduler import Scheduler
@@ -11,7 +11,7 @@ from vl_engine.scheduler.sequence import Sequence, Status
 
 def snapshot(scheduler: Scheduler, rates: Rates, counters: Counters, adapters: AdapterQueue) -> EngineStats:
     pool, entries = scheduler.cache.pool, scheduler.embeddings.entries
-    unencoded = {key: entry.frame_work * (entry.frames - entry.encoded_frames) for key, entry in entries.items()}
+    unencoded = {key: max(entry.work_left for entry in each) for key, each in entries.items()}
     held_back = [each for sequences in adapters.waiting.values() for each in sequences]
     waiting_tokens = prefill_tokens = 0
     counted: set[bytes] = set()
@@ -35,7 +35,7 @@ def snapshot(scheduler: Scheduler, rates: Rates, counters: Counters, adapters: A
         kv_used_tokens=(pool.size - pool.available) * PAGE_SIZE,
         kv_waiting_tokens=waiting_tokens,
         cached_prefixes=scheduler.cache.advertised,
-        cached_media=frozenset(map(fingerprint, entries)),
+        cached_media=scheduler.embeddings.advertised,
         held_back_tokens=sum(sequence.uncomputed for sequence in held_back),
         held_back_patches=round(
             sum({s.media.key: s.media.weighted_patches for e in held_back for s in e.spans}.values())

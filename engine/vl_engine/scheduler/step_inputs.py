@@ -1,5 +1,6 @@
 """Turns a scheduled batch into the arrays that every rank needs to run it."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -114,14 +115,12 @@ def _kv_slots(chunk: PrefillChunk) -> np.ndarray:
     return _array(chunk.sequence.pages[columns[0] : columns[-1] + 1])[columns - columns[0]] * PAGE_SIZE + offsets
 
 
-def _placements(chunk: PrefillChunk, target: int) -> list[MediaPlacement]:
-    placements = []
-    for span in chunk.sequence.spans:
-        start, end = max(span.start, chunk.start), min(span.end, chunk.end)
-        if start < end:
-            placements.append(
-                MediaPlacement(
-                    span.media.key, span.first_row + start - span.start, target + start - chunk.start, end - start
-                )
-            )
-    return placements
+def _placements(chunk: PrefillChunk, target: int) -> Iterator[MediaPlacement]:
+    """One for each piece that the chunk reaches into."""
+    for span, entry in chunk.media:
+        token, end = max(span.start, chunk.start), min(span.end, chunk.end)
+        while token < end:
+            index, row = divmod(span.first_row + token - span.start, entry.piece_tokens)
+            count = min(entry.piece_tokens - row, end - token)
+            yield MediaPlacement(entry.pieces[index - entry.first].key, row, target + token - chunk.start, count)
+            token += count

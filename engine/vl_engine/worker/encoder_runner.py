@@ -34,7 +34,7 @@ class EncoderRunner:
         buffer: CollectiveBuffer,
         adapted: Mapping[int, VisionEncoder] | None = None,  # by the adapter's slot
     ) -> None:
-        self.embeddings: dict[bytes, Tensor] = {}  # [tokens, the encoder's outputs, width], by key
+        self.embeddings: dict[bytes, Tensor] = {}  # [tokens, the encoder's outputs, width], by the piece's key
         self.graphs: VisionGraphs | None = None
         self._model, self._limits, self._buffer = model, limits, buffer
         self._group = model.group.vision
@@ -71,8 +71,7 @@ class EncoderRunner:
         self.embeddings.update(encoded.new_embeddings)
         taken = [0] * self.encoders
         for item in items:
-            target = self.embeddings[item.key].narrow(0, item.frames.start * item.frame_tokens, item.tokens)
-            target.copy_(by_rank[item.rank].narrow(0, taken[item.rank], item.tokens))
+            self.embeddings[item.key].copy_(by_rank[item.rank].narrow(0, taken[item.rank], item.tokens))
             taken[item.rank] += item.tokens
 
     def discard(self) -> None:
@@ -96,7 +95,7 @@ class EncoderRunner:
             by_rank = torch.empty((self.encoders, max(tokens), *row), dtype=model.dtype, device=model.copier.device)
             for index, output in enumerate(outputs):
                 by_rank[self._rank, : tokens[self._rank], index] = output[: tokens[self._rank]]
-            new = {item.key: by_rank.new_empty((item.total_tokens, *row)) for item in items if not item.frames.start}
+            new = {item.key: by_rank.new_empty((item.tokens, *row)) for item in items}
             self._encoded = _Encoded(by_rank, new)
         return True
 

@@ -58,9 +58,8 @@ class Executor:
             os.close(self._pixels.fd)
 
     def _clips(self, batch: EncoderBatch) -> list[tuple[int, Tensor]]:
-        """Each item's rank and frames, with the first blocks. A still image has one frame, which the slice takes."""
-        depth, items = self.model.config.vision.temporal_patch_size, () if batch.blocks.start else batch.items
-        return [(i.rank, batch.pixels[i.key][i.frames.start * depth : i.frames.stop * depth]) for i in items]
+        """Each item's rank and clip, with the first blocks."""
+        return [] if batch.blocks.start else [(item.rank, batch.pixels[item.key]) for item in batch.items]
 
     def _tell(self, command: str, argument: Any) -> None:
         message = pickle.dumps((command, argument), pickle.HIGHEST_PROTOCOL)

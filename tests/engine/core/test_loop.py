@@ -131,7 +131,7 @@ def test_an_abort_at_any_moment_frees_everything_and_spares_the_others(make, ste
     harness.finish()
     assert len(victim.token_ids) <= steps
     assert other.token_ids == make().answer(ask(2)).token_ids
-    assert not any(entry.holders for entry in harness.core.scheduler.embeddings.entries.values())
+    assert not any(entry.holders for entry in harness.core.scheduler.embeddings)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def test_the_budget_grows_back_and_waits_longer_each_time_that_fails():
     ("leak", "message"),
     [
         (lambda harness: harness.pool.allocate(), "255 of 256 pages are free, and 1 are held"),
-        (lambda harness: (cache := harness.core.scheduler.embeddings).share(*cache.entries.values()), "still held"),
+        (lambda harness: (cache := harness.core.scheduler.embeddings).hold(*cache), "still held"),
         (
             lambda harness: harness.worker.encoder_runner.embeddings.update({b"stray": None}),
             "not those that the scheduler",

@@ -88,7 +88,7 @@ def test_an_item_with_several_spans_and_outputs_reaches_its_own_tokens(stamped):
     decoder.layers[0] = lambda *arguments: batches.append(arguments[-1]) or first(*arguments)
     prompt = harness.prompt(VIDEO)
     answer = harness.answer(prompt)
-    (embedding,) = harness.worker.encoder_runner.embeddings.values()
+    embedding = torch.cat(list(harness.worker.encoder_runner.embeddings.values()))
     placed = torch.cat([batch.media.values[batch.media.mask[:, 0]] for batch in batches if batch.media])
     assert (len(prompt.spans), len(prompt.media), answer.report.cached_media) == (3, 1, (False,))
     assert embedding.shape == (60, 2, 128) and torch.equal(placed, embedding)

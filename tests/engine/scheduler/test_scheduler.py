@@ -13,7 +13,7 @@ from vl_engine.protocol.prefix import PAGE_SIZE, page_hashes, prefix_hashes, roo
 from vl_engine.protocol.request import AGEING_S, Grid, Media, Prompt, SchedulingClass, Span
 from vl_engine.protocol.step import rank_tokens
 from vl_engine.scheduler.cache import CacheManager
-from vl_engine.scheduler.embeddings import EmbeddingCache
+from vl_engine.scheduler.embeddings import EmbeddingCache, Need
 from vl_engine.scheduler.encoder_plan import blocks_per_step, pack
 from vl_engine.scheduler.pages import PagePool
 from vl_engine.scheduler.scheduler import Scheduler
@@ -25,6 +25,20 @@ PLACEHOLDER = 9
 
 def image(name, tokens=20, frames=1):
     return Media(b"%d %d" % (name, tokens), "image", Grid(frames, 2, 2 * tokens), (1, 1), None)
+
+
+def decode(cache, entry):
+    indices = range(entry.first, entry.first + entry.tokens // entry.piece_tokens)
+    cache.add_pieces(entry, [(b"%s %d" % (entry.key, index), "pixels") for index in indices])
+
+
+def decoded(items):
+    cache = EmbeddingCache(0)
+    for item in items:
+        entry, _ = cache.entry_for(Need(item))
+        cache.hold(entry)
+        decode(cache, entry)
+    return cache
 
 
 def prompt_of(*parts):
@@ -82,10 +96,12 @@ class World:
         self.stored.difference_update(self.cache.to_drop)
         self.cache.to_drop.clear()
         for entry in self.scheduler.to_encode():
-            entry.encoded_frames = entry.frames
-            self.stored.add(entry.key)
+            for piece in entry.pieces:
+                piece.set_ready(True)
+                self.stored.add(piece.key)
         while decoders_deliver and self.cache.to_load:
-            self.cache.to_load.pop().pixels = "decoded"
+            if (entry := self.cache.to_load.pop()).holders:
+                decode(self.cache, entry)
         step = self.scheduler.schedule()
         inputs = build_inputs(step) if step else None
         self.collect()
@@ -129,9 +145,11 @@ class World:
         ]
         assert self.pool.available == self.pool.size - len(holders)
         assert len({sequence.batch_slot for sequence in running}) == len(running)
-        held = Counter(entry.key for sequence in running for _, entry in sequence.held)
-        assert {key: entry.holders for key, entry in self.cache.entries.items() if entry.holders} == held
-        assert self.cache.tokens == sum(entry.tokens for entry in self.cache.entries.values())
+        held = Counter(entry for sequence in running for _, entry in sequence.held)
+        assert {entry: entry.holders for entry in self.cache if entry.holders} == held
+        assert self.cache.tokens == sum(
+            piece.tokens for piece in {piece for entry in self.cache for piece in entry.pieces}
+        )
         largest = max(
             (sum(span.media.grid.tokens for span in sequence.spans) for sequence in self.sequences), default=0
         )
@@ -335,32 +353,30 @@ def test_the_tail_of_a_prefix_is_evicted_before_its_start_and_routers_hear_of_it
     st.integers(1, 4),
 )
 def test_encoder_batches_cover_every_frame_once_and_keep_to_the_budget(sizes, budget, ranks):
-    cache = EmbeddingCache(0)
-    entries = [entry for entry, _ in cache.hold(image(name, *size) for name, size in enumerate(sizes))]
-    while wanted := [entry for entry in entries if not entry.ready]:
-        pieces = pack(wanted, budget, ranks)
-        loads, frames = rank_tokens(pieces, ranks), sum(len(piece.frames) for piece in pieces)
-        assert frames and (4 * sum(loads) <= budget * ranks or frames <= ranks)
-        assert max(loads) - min(loads) <= max(piece.frame_tokens for piece in pieces)
+    cache, encoded = decoded(image(name, *size) for name, size in enumerate(sizes)), []
+    while wanted := [entry for entry in cache if not entry.ready]:
+        items = pack(wanted, budget, ranks)
+        loads = rank_tokens(list(items), ranks)
+        assert items and (4 * sum(loads) <= budget * ranks or len(items) <= ranks)
+        assert max(loads) - min(loads) <= max(item.tokens for item in items)
         for rank, load in enumerate(loads):
-            assert 4 * load <= budget or sum(len(piece.frames) for piece in pieces if piece.rank == rank) == 1
-        blocks = blocks_per_step(pieces, cache.entries, budget, depth=32)
+            assert 4 * load <= budget or sum(item.rank == rank for item in items) == 1
+        blocks = blocks_per_step(items, budget, depth=32)
         assert blocks == 1 or 4 * max(loads) * blocks <= budget * 32
-        for piece in pieces:
-            assert piece.frames.start == cache.entries[piece.key].encoded_frames
-            cache.entries[piece.key].encoded_frames = piece.frames.stop
+        for item in items:
+            cache.pieces[item.key].set_ready(True)
+            encoded.append(item.key)
+    assert encoded == list(cache.pieces)
 
 
 def test_one_video_is_dealt_across_the_ranks():
-    ((entry, _),) = EmbeddingCache(0).hold([image(0, 10, frames=8)])
-    assert [(piece.rank, piece.frames) for piece in pack([entry], 1000, 2)] == [(0, range(4)), (1, range(4, 8))]
+    assert [item.rank for item in pack(list(decoded([image(0, 10, frames=8)])), 1000, 2)] == [0, 1] * 4
 
 
 def test_a_large_images_attention_counts_against_the_encoders_budget():
     def first_step(weight):
-        cache = EmbeddingCache(0)
-        held = cache.hold(dataclasses.replace(image(name, 100), patch_weight=weight) for name in range(2))
-        pieces = pack([entry for entry, _ in held], budget=800, ranks=1)
-        return len(pieces), blocks_per_step(pieces, cache.entries, budget=800, depth=24)
+        cache = decoded(dataclasses.replace(image(name, 100), patch_weight=weight) for name in range(2))
+        items = pack(list(cache), budget=800, ranks=1)
+        return len(items), blocks_per_step(items, budget=800, depth=24)
 
     assert [first_step(weight) for weight in (0.5, 1, 1.5, 8)] == [(2, 24), (2, 24), (1, 24), (1, 6)]

@@ -15,7 +15,10 @@ from vl_engine import LLM, SamplingParams
 from vl_engine.core.warmup import warm_up
 from vl_engine.worker.encoder_runner import EncoderRunner
 
-VIDEO = {"role": "user", "content": [{"type": "video", "video": [picture(n, 84, 56) for n in range(6)], "fps": 2}]}
+VIDEO, GROWN, SLID = (
+    {"role": "user", "content": [{"type": "video", "video": [picture(n, 84, 56) for n in frames], "fps": 2}]}
+    for frames in (range(6), range(8), range(4, 12))
+)
 BATCHES = {
     "no image": [[user("Tell me about the harbour.")]],
     "fewer images than ranks": [[user(picture(1, 140, 112), "What is this?")]],
@@ -24,6 +27,7 @@ BATCHES = {
         [user(picture(5, 56, 56), picture(6, 112, 56))],
     ],
     "a video": [[VIDEO]],
+    "videos with some of its frame pairs": [[GROWN], [SLID]],
 }
 SEEDED = SamplingParams(seed=3, top_p=0.9, repetition_penalty=1.2, max_tokens=4, logprobs=5, ignore_eos=True)
 LONGER = dataclasses.replace(SEEDED, max_tokens=12, min_tokens=12, ignore_eos=False)  # drafted from, the second time

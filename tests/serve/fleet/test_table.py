@@ -56,6 +56,22 @@ def test_an_image_is_found_under_another_system_prompt_and_saves_only_its_encodi
     assert booking.prefill_s == pytest.approx(COLD_S - GRID.patches * ReplicaLoad().patch_s)
 
 
+def test_a_sliding_window_goes_to_the_replica_with_most_of_its_frame_pairs():
+    def window(first):
+        keys = tuple(bytes([pair]) * 32 for pair in range(first, first + 4))
+        video = Media(b"%d" % first * 32, "video", GRID._replace(t=4), (1400, 1400), None, piece_keys=keys)
+        prompt = Prompt([9] * video.grid.tokens, (Span(0, video),))
+        return RequestProfile.of(Request("r", prompt, SamplingParams(), (Choice(0, 0),)))
+
+    table, rates = fleet(a=0.0, b=0.02, c=0.0), ReplicaLoad()
+    report(table, "a", window(0).fingerprints)
+    report(table, "b", window(2).fingerprints)
+    booking = table.choose(window(3), NOW)
+    assert booking.replica == "b"
+    assert booking.prefill_s == pytest.approx(GRID.patches * rates.patch_s + 4 * GRID.tokens * rates.prefill_token_s)
+    assert window(3).media[0].missing_patches(window(2).fingerprints) == GRID.patches
+
+
 def test_another_image_of_the_same_size_shares_only_the_system_prompt():
     table = fleet(a=0.0)
     report(table, "a", profile("x").fingerprints)

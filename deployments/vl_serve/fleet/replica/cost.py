@@ -3,6 +3,7 @@
 The functions take one replica's `ReplicaLoad`, or one whose fields are arrays with an entry for each replica.
 """
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,14 @@ class MediaProfile(NamedTuple):
     fingerprint: int
     patches: int  # weighted: attention makes those of a large image cost more
     end: int  # a cached prefix of this many tokens makes the embedding unnecessary
+    pairs: tuple[int, ...] = ()  # the fingerprints of a video's frame pairs, which other clips may have brought
+
+    def missing_patches(self, cached: Container[int]) -> int:
+        if self.fingerprint in cached:
+            return 0
+        if not self.pairs:
+            return self.patches
+        return self.patches * sum(pair not in cached for pair in self.pairs) // len(self.pairs)
 
 
 class AdapterProfile(NamedTuple):
@@ -77,7 +86,7 @@ class RequestProfile(NamedTuple):
     def fingerprints(self) -> list[int]:
         """The prefixes, embeddings and adapter that a replica has cached once it has run this request."""
         keys = [key for length, key in self.prefix_hashes if self.checkpoints is None or length in self.checkpoints]
-        keys += [media.fingerprint for media in self.media]
+        keys += [key for media in self.media for key in (media.fingerprint, *media.pairs)]
         return [*keys, self.adapter.slot_key, self.adapter.file_key] if self.adapter else keys
 
 
@@ -87,7 +96,8 @@ def _media_profiles(prompt: Prompt) -> tuple[MediaProfile, ...]:
         if span.first_row:  # a later span of the same item
             items[-1] = items[-1]._replace(end=span.end)
         else:
-            items.append(MediaProfile(fingerprint(span.media.key), span.media.weighted_patches, span.end))
+            pairs = tuple(map(fingerprint, span.media.piece_keys))
+            items.append(MediaProfile(fingerprint(span.media.key), span.media.weighted_patches, span.end, pairs))
     return tuple(items)
 
 

@@ -39,9 +39,9 @@ class LoadMeter:
 
     def add(self, id: str, profile: RequestProfile, stats: EngineStats) -> None:
         cached = max((length for length, key in profile.prefix_hashes if key in stats.cached_prefixes), default=0)
-        needed = (item for item in profile.media if item.end > cached and item.fingerprint not in stats.cached_media)
+        patches = sum(item.missing_patches(stats.cached_media) for item in profile.media if item.end > cached)
         self._submitted += 1
-        prefill = _PendingPrefill(self._submitted, profile.tokens - cached, sum(item.patches for item in needed))
+        prefill = _PendingPrefill(self._submitted, profile.tokens - cached, patches)
         output = cost.expected_output(profile, self._typical_output)
         self._open[id], self._prefilling[id] = (profile, output), prefill
         self._sequences += profile.choices

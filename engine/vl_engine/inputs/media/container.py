@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import av
 import numpy as np
@@ -21,6 +21,7 @@ from vl_engine.errors import RequestError
 from vl_engine.inputs.media.colour import ColourCode, needs_conversion
 from vl_engine.inputs.media.image import damaged
 from vl_engine.inputs.media.options import Colour, MediaOptions, Size
+from vl_engine.inputs.media.packet_digests import PacketDigests
 from vl_engine.inputs.media.pixels import FrameFlattener, check_shape, check_size, upright_size, with_square_pixels
 from vl_engine.inputs.media.repair import ends_after_a_frame
 from vl_engine.inputs.media.timeline import LONGEST_LAST_FRAME_S, Timeline, VideoSampling, too_long, too_many_pixels
@@ -31,6 +32,8 @@ _OPEN_OPTIONS = {
     "protocol_whitelist": "none",
     "codec_whitelist": "none",  # opening a file would otherwise decode frames of each of its streams
 }
+# Tags need not be UTF-8. PyAV 19 accepts them by itself, and has no such argument.
+_OPEN_ARGUMENTS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 _CODECS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg", "prores", "gif")
 _ACCURATE = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
 _MAX_MIDSTREAM_PIXELS = 3840 * 2160
@@ -60,12 +63,15 @@ def sample_video(content: bytes | Path, options: MediaOptions, settings: InputSe
         size, orientation = (first.width, first.height), _orientation(first)
         # The container's ratio overrules that of the frames, as in players.
         pixel_aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+        reorder_depth = stream.codec_context.reorder_depth
     check_size(size, settings, param)
     with _opened(content, settings.max_image_pixels, param) as (container, stream):
-        timeline = _read_index(container, stream, size, settings, param)
+        digests = PacketDigests(stream, first, reorder_depth)
+        timeline = _read_index(container, stream, size, digests, settings, param)
     shown = upright_size(with_square_pixels(size, pixel_aspect), orientation)
     check_shape(shown, settings, param)
-    return timeline.sampling(shown, orientation, options, settings.max_video_frames, param)
+    sampling = timeline.sampling(shown, orientation, options, settings.max_video_frames, param)
+    return dataclasses.replace(sampling, digests=digests.of_frames(sampling.frames), is_opaque=not _has_alpha(first))
 
 
 def decode_frames(
@@ -75,34 +81,60 @@ def decode_frames(
 
     It also yields None after each packet, so that its caller can stop it at any time.
     """
-    wanted, flatten = list(reversed(sampling.frames)), FrameFlattener(sampling.orientation, background)
-    unstamped: deque[int] = deque()  # AVI keeps no time with a frame: each one shown takes the next packet's
+    flatten = FrameFlattener(sampling.orientation, background)
     # A stream may change its size midway, as a recorded call does, but not without bound.
     max_pixels = max(sampling.size[0] * sampling.size[1], _MAX_MIDSTREAM_PIXELS)
-    with _opened(content, max_pixels, param) as (container, stream):
-        stream.thread_type = "AUTO"
-        stream.codec_context.thread_count = 4  # each holds frames of its own
-        for number, packet in enumerate(container.demux(stream)):
-            if number < wanted[-1][1]:
-                stream.codec_context.flush_buffers()
-                unstamped.clear()
-                continue
-            unstamped.append(_timestamp(packet))
-            for frame in packet.decode():
-                timestamp = unstamped.popleft() if unstamped else wanted[-1][0]
-                if frame.pts is not None and container.format.name != "avi":
-                    timestamp = frame.pts
-                while timestamp >= wanted[-1][0]:
-                    yield _rgb(frame, flatten, sampling.orientation is None)
-                    wanted.pop()
-                    if not wanted:
-                        return
-            yield None
+    wanted = deque(sampling.frames)
+    for skips in (True, False):  # a key frame may give no picture at once, as with intra refresh
+        with _opened(content, max_pixels, param) as (container, stream):
+            for frame in _frames_on_screen(container, stream, wanted, skips, param):
+                yield None if frame is None else _rgb(frame, flatten, sampling.orientation is None)
+        if not wanted:
+            return
+
+
+def _frames_on_screen(
+    container: InputContainer, stream: VideoStream, wanted: deque[tuple[int, int]], skips: bool, param: str
+) -> Iterator[av.VideoFrame | None]:
+    """Takes from `wanted` each frame that it yields, and stops early if it has skipped packets that the next one needs.
+
+    Where the decoder drops a frame, the one before stays on screen. `PacketDigests` counts on it being no later one.
+    """
+    unstamped: deque[int] = deque()  # AVI keeps no time with a frame: each one shown takes the next packet's
+    previous, has_skipped = None, False
+    stream.thread_type = "AUTO"
+    stream.codec_context.thread_count = 4  # each holds frames of its own
+    for number, packet in enumerate(container.demux(stream)):
+        if skips and number < wanted[0][1]:
+            stream.codec_context.flush_buffers()
+            unstamped.clear()
+            previous, has_skipped = None, True
+            continue
+        unstamped.append(_timestamp(packet))
+        for frame in packet.decode():
+            timestamp = unstamped.popleft() if unstamped else wanted[0][0]
+            if frame.pts is not None and container.format.name != "avi":
+                timestamp = frame.pts
+            while timestamp >= wanted[0][0]:
+                is_late = timestamp > wanted[0][0]
+                if is_late and previous is None and has_skipped:
+                    return
+                yield previous if is_late and previous is not None else frame
+                wanted.popleft()
+                if not wanted:
+                    return
+            previous = frame
+        yield None
     raise damaged(param)
 
 
 def _read_index(
-    container: InputContainer, stream: VideoStream, size: Size, settings: InputSettings, param: str
+    container: InputContainer,
+    stream: VideoStream,
+    size: Size,
+    digests: PacketDigests,
+    settings: InputSettings,
+    param: str,
 ) -> Timeline:
     tick = stream.time_base or Fraction(1)
     max_ticks = settings.max_video_seconds / float(tick)
@@ -121,6 +153,7 @@ def _read_index(
         if packet.is_corrupt:
             raise damaged(param)
         timestamp = _timestamp(packet)
+        digests.add(packet)
         if packet.is_keyframe and stream.codec_context.name != "gif":  # a GIF's frames all paint on one canvas
             key_frames.append((timestamp, packets))
         packets += 1
@@ -158,7 +191,7 @@ def _opened(content: bytes | Path, max_pixels: int, param: str) -> Iterator[tupl
 
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
         try:
-            container = av.open(file, "r", options=dict(_OPEN_OPTIONS), io_open=refuse, metadata_errors="ignore")
+            container = av.open(file, "r", options=dict(_OPEN_OPTIONS), io_open=refuse, **_OPEN_ARGUMENTS)
         except (av.FFmpegError, OSError, ValueError):
             raise RequestError(
                 f"{param} is not a readable MP4, MOV, WebM, MKV or AVI video, or an animation.", param
@@ -189,9 +222,12 @@ def _orientation(frame: av.VideoFrame) -> Image.Transpose | None:
     return _MATRIX_ORIENTATIONS.get((a, b, c, d))
 
 
+def _has_alpha(frame: av.VideoFrame) -> bool:
+    return frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+
+
 def _rgb(frame: av.VideoFrame, flatten: FrameFlattener, is_upright: bool) -> np.ndarray:
-    has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-    code = ColourCode(frame.color_primaries, frame.color_trc)
+    has_alpha, code = _has_alpha(frame), ColourCode(frame.color_primaries, frame.color_trc)
     # The quick conversion is up to two levels too dark, which the steep curves of HDR would multiply.
     method = _ACCURATE if needs_conversion(code) else None
     pixels = frame.to_ndarray(format="rgba" if has_alpha else "rgb24", interpolation=method)

@@ -417,13 +417,16 @@ class _PromptMediaReader:
                 ref.param,
             )
         size = ref.options.frame_size(original, pairs, share)
-        digest = b"list" + b"".join(hashlib.sha256(digest).digest() for _, digest in frames)
-        media = self._make_media(ref, digest, original, Resize(size), FrameList(pictures, size), pairs)
+        digests = [hashlib.sha256(digest).digest() for _, digest in frames]
+        media = self._make_media(
+            ref, b"list" + b"".join(digests), original, Resize(size), FrameList(pictures, size), pairs
+        )
         return dataclasses.replace(
             media,
             seconds_per_grid=ref.options.temporal_patch_size / rate,
             decoded_frames=len(pictures),
             frame_times=tuple(times),
+            piece_keys=self._piece_keys(digests, pairs, "list", size),
         )
 
     async def _video(self, ref: MediaRef, source: Any) -> _UnsizedVideo:
@@ -451,6 +454,8 @@ class _PromptMediaReader:
         options, pairs = ref.options, len(sampling.frames) // ref.options.temporal_patch_size
         size = options.frame_size(sampling.size, pairs, share)
         digest += repr((sampling.frames, options.background)).encode()
+        piece_keys = self._piece_keys(sampling.digests, pairs, "file", size, sampling.orientation, options.background)
+        sampling = dataclasses.replace(sampling, digests=())  # they need not travel with the file
         sampled = partial(SampledVideo, sampling=sampling, size=size, param=ref.param, background=options.background)
         video = SpilledSource(content, sampled) if isinstance(content, SpilledFile) else sampled(content)
         media = self._make_media(ref, b"file" + digest, sampling.size, Resize(size), video, pairs)
@@ -459,7 +464,14 @@ class _PromptMediaReader:
             seconds_per_grid=sampling.seconds / pairs,
             decoded_frames=sampling.decoded_frames,
             frame_times=sampling.times,
+            piece_keys=piece_keys,
         )
+
+    def _piece_keys(self, frame_digests: Sequence[bytes], pairs: int, *options: object) -> tuple[bytes, ...]:
+        """`options` are all else that changes the frames' pixels."""
+        start, depth = repr((options, self._salt)).encode(), len(frame_digests) // pairs
+        pieces = (frame_digests[pair * depth : (pair + 1) * depth] for pair in range(pairs if depth else 0))
+        return tuple(hashlib.sha256(start + b"".join(piece)).digest() for piece in pieces)
 
     def _make_media(
         self, ref: MediaRef, digest: bytes, original: Size, resize: Resize, source: PixelSource, pairs: int = 0
@@ -467,7 +479,8 @@ class _PromptMediaReader:
         vision = self._loader.vision
         grid = vision.grid(pairs or resize.frames, resize.size)
         key = hashlib.sha256(repr((ref.kind, grid, resize, self._salt)).encode() + digest).digest()
-        return Media(key, ref.kind, grid, original, source, patch_weight=vision.patch_weight(grid), resize=resize)
+        weight = vision.patch_weight(grid)
+        return Media(key, ref.kind, grid, original, source, patch_weight=weight, resize=resize, salt=self._salt)
 
     async def _download_once(self, source: Any, ref: MediaRef) -> Any:
         """`_download_if_url`, which is not repeated for parts that each choose pages of one file."""

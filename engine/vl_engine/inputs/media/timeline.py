@@ -27,6 +27,8 @@ class VideoSampling:
     seconds: float  # of the part that they were sampled from
     decoded_frames: int  # at most
     times: tuple[float, ...]  # the second at which each appears in the whole video
+    digests: tuple[bytes, ...] = ()  # of each, if the file's format allows: see packet_digests.py
+    is_opaque: bool = False
 
 
 @dataclass(frozen=True)

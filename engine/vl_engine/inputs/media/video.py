@@ -5,10 +5,10 @@ import pkgutil
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 _QUICK_S = 1.0  # of CPU time; starting a child takes a third of it
 _INDEX_MEMORY = 512 * 2**20  # bytes, beyond the file's own
-_CACHED_SAMPLINGS = 256  # samplings, of at most max_video_frames pairs of numbers each
+_CACHED_SAMPLINGS = 256  # samplings, of at most max_video_frames frames each
 _ANIMATION_SIGNATURE = re.compile(rb"\x89PNG|RIFF....WEBP|....ftypavi[fs]", re.DOTALL)  # FFmpeg reads GIFs
 
 
@@ -53,6 +53,9 @@ class FrameList(_VideoSource):
     def load_while(self, wanted: Callable[[], bool]) -> "Tensor | None":
         return _stack((picture.pixels() for picture in self.pictures), len(self.pictures), self.size, wanted)
 
+    def from_frame(self, first: int) -> Self:
+        return replace(self, pictures=self.pictures[first:])
+
 
 @dataclass(frozen=True)
 class SampledVideo(_VideoSource):
@@ -67,6 +70,11 @@ class SampledVideo(_VideoSource):
     def load_while(self, wanted: Callable[[], bool]) -> "Tensor | None":
         frames = _decode_frames(self.content, self.sampling, self.background, self.param)
         return _stack(frames, len(self.sampling.frames), self.size, wanted)
+
+    def from_frame(self, first: int) -> Self:
+        """A transparent frame's background depends on the frames before it, so those are not left out."""
+        frames = self.sampling.frames[first if self.sampling.is_opaque else 0 :]
+        return replace(self, sampling=replace(self.sampling, frames=frames))
 
 
 def _reader_of(content: bytes | Path) -> str:

@@ -4,6 +4,8 @@ import statistics
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
+
 from benchmarks.gpu_check.answers import TokenSteps, equal_but_for_ties, tokens
 from benchmarks.gpu_check.probe import RankProbe
 from benchmarks.gpu_check.probed_llm import GREEDY, ProbedLLM, full_size_llm
@@ -16,6 +18,7 @@ from vl_kernels.sharing import MIN_PREFIX
 
 DOCUMENT_TOKENS, QUESTIONS, DRAFT_TOKENS, SHORT_CONTEXTS = 30000, 64, 8, 100
 _ROOM = 128  # tokens, for a question and its answer
+_withheld: list[bool] = []  # in the rank: for each step, whether it had reads to share
 
 
 def run(size: Size) -> Results:
@@ -42,19 +45,31 @@ def run(size: Size) -> Results:
     yield "one_long_context", result | {"step_s": step_s, "all_short_step_s": all_short_s}
 
 
-def share_reads(probe: RankProbe, on: bool) -> None:
+def stop_sharing(probe: RankProbe) -> None:
     prefixes = probe.worker.model_runner._prefixes
-    vars(prefixes).pop("find", None)
-    if not on:
-        vars(prefixes)["find"] = lambda batch_slots, seq_lens: None
+    find = prefixes.find
+
+    def withhold(batch_slots: np.ndarray, seq_lens: np.ndarray) -> None:
+        _withheld.append(find(batch_slots, seq_lens) is not None)
+
+    vars(prefixes)["find"] = withhold
+
+
+def resume_sharing(probe: RankProbe) -> int:
+    """Returns the number of steps that would have shared their reads meanwhile."""
+    del vars(probe.worker.model_runner._prefixes)["find"]
+    steps, _withheld[:] = sum(_withheld), []
+    return steps
 
 
 def _with_and_without_sharing(llm: ProbedLLM, prompts: list[Prompt], output: int, decodes: int) -> dict:
-    llm.in_rank(share_reads, False)
+    llm.in_rank(stop_sharing)
     separate, separate_s = _run(llm, prompts, output, decodes)
-    llm.in_rank(share_reads, True)
+    sharing_steps = llm.in_rank(resume_sharing)
     shared, shared_s = _run(llm, prompts, output, decodes)
-    return equal_but_for_ties(shared, separate, llm.info.dtype) | {"step_s": shared_s, "unshared_step_s": separate_s}
+    result = equal_but_for_ties(shared, separate, llm.info.dtype)
+    result["ok"] &= sharing_steps > 0
+    return result | {"step_s": shared_s, "unshared_step_s": separate_s, "sharing_steps": sharing_steps}
 
 
 def _run(llm: ProbedLLM, prompts: list[Prompt], output: int, decodes: int) -> tuple[list[TokenSteps], float]:

@@ -111,9 +111,9 @@ SIZES = {
         h100_targets={
             "time_per_token": 0.0055,
             "image_first_token": 0.085,
-            "long_batch": 58.0,
-            "awq/time_per_token": 0.0032,
-            "fp8/time_per_token": 0.0038,
+            "long_batch": 55.0,
+            "awq/time_per_token": 0.0029,
+            "fp8/time_per_token": 0.0036,
         },
     ),
     "toy": Size(

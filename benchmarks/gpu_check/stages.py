@@ -31,6 +31,8 @@ STAGES = {
     "tensor_parallel": CheckStage("memory", 70),
     # The ways to do less work for the same answers.
     "speculation": CheckStage("savings", 40, "7B"),
+    "shared_reads": CheckStage("savings", 40, "7B"),
+    "pieces": CheckStage("savings", 15, "7B"),
     "fusions": CheckStage("savings", 20),
     "resize": CheckStage("savings", 5),
     # Each kernel beside torch's, and the engine beside transformers.

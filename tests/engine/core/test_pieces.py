@@ -11,6 +11,7 @@ from PIL import Image
 from testbed.harness import Harness, assert_matches, greedy, user
 from testbed.standins import Oracle, picture, tiny_idefics3
 from testbed.standins.adapters import adapted
+from testbed.standins.qwen3_5 import cached_hybrid
 from tests.engine.inputs.media.files import encoded
 from vl_engine.lora.store import AdapterStore
 from vl_engine.protocol.prefix import PAGE_SIZE, fingerprint, page_hashes
@@ -91,6 +92,23 @@ def test_a_grown_clip_and_a_sliding_window_encode_only_their_new_pair(request, c
     assert harness.take_count() == 0
 
 
+def test_a_hybrid_model_resumes_a_growing_clip_from_the_state_at_its_last_end():
+    harness, oracle = Counting(cached_hybrid(), max_num_batched_tokens=64), Oracle(cached_hybrid())
+    earlier = harness.answer(about(FRAMES[:6]))
+    for frames in FRAMES[:8], FRAMES[:10]:
+        harness.take_count()
+        grown, saved = harness.answer(about(frames)), (earlier.prompt.spans[-1].end + 1) // PAGE_SIZE * PAGE_SIZE
+        assert (harness.take_count(), grown.report.cached_tokens) == (1, saved)
+        assert_matches(grown, oracle.answer(about(frames), ignore_eos=True, do_sample_frames=False))
+        earlier = grown
+
+    # Its first pages are cached, but no state is saved among them: it is prefilled whole, from cached pairs.
+    forked = about([*FRAMES[:4], *FRAMES[10:]])
+    answer = harness.answer(forked)
+    assert (harness.take_count(), answer.report.cached_tokens) == (1, 0)
+    assert_matches(answer, oracle.answer(forked, ignore_eos=True, do_sample_frames=False))
+
+
 @pytest.mark.parametrize("reorders", [False, True], ids=["encoded again", "with B-frames, appended to"])
 def test_a_file_that_has_grown_decodes_encodes_and_prefills_only_its_end(harness, reorders):
     whole = recording(4, **({"preset": "medium", "g": "10"} if reorders else {}))
@@ -156,6 +174,18 @@ def test_an_engine_advertises_the_pairs_that_it_has(harness):
 def test_the_pages_of_a_clip_at_another_rate_are_others(harness):
     slow, fast = (page_hashes(harness.prompt(about(FRAMES[:4], sample_fps=rate))) for rate in (1, 2))
     assert slow[-1] != fast[-1]
+
+
+def test_equal_pairs_at_other_times_or_sizes_give_their_own_answers(tiny_checkpoint, tiny_qwen3_checkpoint):
+    variants = [{"sample_fps": 2}, {"sample_fps": 0.5}, {"sample_fps": 2, "max_pixels": 96 * 64}]
+    for folder in tiny_checkpoint, tiny_qwen3_checkpoint:
+        harness, counts = Counting(folder), []
+        for options in variants:
+            answer = harness.answer(about(FRAMES[:6], **options))
+            counts.append(harness.take_count())
+            assert_same(answer, harness.answer(scoped(harness, about(FRAMES[:6], **options), repr(options))))
+            harness.take_count()
+        assert counts == [3, 0, 3]
 
 
 def test_equal_pairs_in_one_batch_are_encoded_once(harness, tiny_checkpoint):

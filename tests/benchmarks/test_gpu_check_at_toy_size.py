@@ -1,4 +1,4 @@
-"""The whole GPU check on a CPU, with the oldest versions that we support, which stock GPU images hold."""
+"""The whole GPU check on a CPU, and the kernels' compilation, with the oldest versions, which stock GPU images hold."""
 
 import json
 import os
@@ -14,7 +14,7 @@ PACKAGES = "torch", "torchvision", "triton", "transformers", "peft"  # none of t
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def oldest_python():
     """Its packages are links to the same files as those of the oldest install in test_install.py."""
     if not (python := find_python("3.12")):
@@ -24,11 +24,21 @@ def oldest_python():
         yield folder / "python"
 
 
-def test_every_stage_passes(oldest_python, tmp_path):
-    command = [oldest_python, "-m", "benchmarks.gpu_check", "--toy", "--output", tmp_path / "check.json"]
-    environment = os.environ | {"PYTHONPATH": "", "OMP_NUM_THREADS": "1"}
+def run_in_checkout(*command, path=()):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(path), "OMP_NUM_THREADS": "1"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_the_oldest_triton_compiles_the_7b_for_an_h100_without_serialising_wgmma(oldest_python):
+    files = (f"tests/kernels/test_{kind}compilation.py" for kind in ("", "attention_"))
+    selection = "(the_7b_compiles and 90) or 90-28-128"
+    arguments = "-q", "-p", "no:cacheprovider", *files, "-k", selection
+    run_in_checkout(oldest_python, "-m", "pytest", *arguments, path=["engine", "kernels"])
+
+
+def test_every_stage_passes(oldest_python, tmp_path):
+    run_in_checkout(oldest_python, "-m", "benchmarks.gpu_check", "--toy", "--output", tmp_path / "check.json")
 
     report = json.loads((tmp_path / "check.json").read_bytes())
     assert (report["machine"]["torch"], report["machine"]["triton"]) == ("2.11.0", "3.6.0")
@@ -43,6 +53,8 @@ def test_every_stage_passes(oldest_python, tmp_path):
     assert results["tensor_parallel"]["one_shot_all_reduce"]["seconds_by_bytes"]["8192"].keys() == {"one_shot", "gloo"}
     assert results["l4"]["budget"]["settings"]["limit_mm_per_prompt"] == {"image": 2, "video": 0}
     assert "ran out of memory" in results["out_of_memory"]["image_fails_alone"]["message"]
+    assert results["shared_reads"].keys() == {"shared_prefix", "draft", "one_long_context"}
+    assert results["pieces"].keys() == {"grown_clip", "sliding_window"}
     everyone = {"floors", "engine", "generate"}
     assert {workload: set(seconds) for workload, seconds in report["figures"].items()} == {
         "time_per_token": everyone,

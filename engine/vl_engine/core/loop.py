@@ -70,7 +70,7 @@ class EngineCore:
         )
         self.scheduler = self.planner.scheduler
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._pixels = PixelLoader(model.copier, send, partial(self._later, self._loaded))
+        self._pixels = PixelLoader(send, partial(self._later, self._loaded))
         self._masks = MaskScheduler(
             self.scheduler, model.config.vocab_size, limits.max_seqs, factory.grammar_timeout_s, self._later
         )

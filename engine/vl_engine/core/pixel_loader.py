@@ -17,7 +17,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vl_engine.core.pieces import load_pieces
-from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.protocol.messages import FileRequest
 from vl_engine.protocol.request import Media, PageSource, PixelSource
 from vl_engine.scheduler.embeddings import EmbeddingEntry
@@ -84,13 +83,8 @@ class _AskedFile(NamedTuple):
 class PixelLoader:
     """`on_done` is called on a decoding thread, with a future of the pieces and of the seconds that they took."""
 
-    def __init__(
-        self,
-        copier: HostDeviceCopier,
-        send: Callable[[FileRequest], None],
-        on_done: Callable[[EmbeddingEntry, Future], None],
-    ) -> None:
-        self._copier, self._send, self._on_done = copier, send, on_done
+    def __init__(self, send: Callable[[FileRequest], None], on_done: Callable[[EmbeddingEntry, Future], None]) -> None:
+        self._send, self._on_done = send, on_done
         self._queued: set[EmbeddingEntry] = set()
         self._started: dict[EmbeddingEntry, _Load] = {}
         self._asked: dict[bytes, _AskedFile] = {}  # by `_file_key`

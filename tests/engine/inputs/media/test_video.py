@@ -188,7 +188,7 @@ def test_a_script_s_own_file_stays_on_disk(tmp_path):
     path = tmp_path / "clip.mp4"
     path.write_bytes(clip())
     found = media({"video": path}, builder(trusted=True, max_media_bytes=100))
-    assert len(pickle.dumps(found)) < 1000
+    assert len(pickle.dumps(found.source)) < 1000 and path.read_bytes() not in pickle.dumps(found)
     assert frame_numbers(found.source.load()) == [0, 16, 33, 50, 66, 83]
     sent = media(video_part(path.as_uri()), builder(allowed_local_media_path=str(tmp_path)))
     path.unlink()

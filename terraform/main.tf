@@ -13,6 +13,7 @@ module "cluster" {
   service_account = { namespace = var.name, name = module.service.service_account }
 
   admin_cidrs          = var.admin_cidrs
+  allow_plain_http     = var.allow_plain_http
   allowed_cidrs        = var.allowed_cidrs
   batch_bucket         = var.batch_bucket
   cpu_instance_type    = var.cpu_instance_type
@@ -30,7 +31,20 @@ module "cluster" {
   zones                = var.zones
 }
 
-# All that is in the cluster hangs on this, so it is made after the nodes and add-ons, and destroyed before them.
+# Only the operator removes a RayJob's finalizer, and a namespace cannot be deleted until that is gone. So the operator
+# runs outside the namespace, and is destroyed after it. The service module's own operator is not moved here: a state
+# that has it depend on the namespace could then not be destroyed, for the cycle.
+module "operator" {
+  source = "./modules/operator"
+
+  namespace         = "kube-system"
+  watched_namespace = var.name
+  node_selector     = module.cluster.node_selectors.cpu
+
+  depends_on = [module.cluster]
+}
+
+# The whole service hangs on this, so it is made after the nodes, the add-ons and the operator, and destroyed before them.
 resource "kubernetes_namespace_v1" "this" {
   metadata {
     name = var.name
@@ -40,14 +54,16 @@ resource "kubernetes_namespace_v1" "this" {
     delete = "${module.service.drain_s + 600}s"
   }
 
-  depends_on = [module.cluster]
+  depends_on = [module.cluster, module.operator]
 }
 
 locals {
   # A value read from a file ends in a newline.
   plain_keys = regexall("[^\\s,]+", join(",", flatten([var.api_key])))
+  # A random default would be kept in the state.
+  metrics_key = coalesce(trimspace(var.metrics_key), sha256("metrics:${local.plain_keys[0]}"))
   secrets = merge(
-    { api-key = join(",", local.plain_keys), metrics-key = local.plain_keys[0], hub-token = trimspace(var.hub_token) },
+    { api-key = join(",", local.plain_keys), metrics-key = local.metrics_key, hub-token = trimspace(var.hub_token) },
     trimspace(var.api_keys) == "" ? {} : { api-keys = trimprefix(var.api_keys, "\uFEFF") },
     trimspace(var.admin_key) == "" ? {} : { admin-key = trimspace(var.admin_key) },
   )
@@ -71,11 +87,12 @@ module "service" {
 
   name           = var.name
   namespace      = kubernetes_namespace_v1.this.metadata[0].name
-  secret         = { name = kubernetes_secret_v1.this.metadata[0].name, revision = local.secrets_revision, metrics_key = "metrics-key" }
+  secret         = { name = kubernetes_secret_v1.this.metadata[0].name, revision = local.secrets_revision }
   serve_config   = var.serve_config
   image          = var.image
   monitor_labels = var.monitor_labels
 
+  install_operator  = false
   cpu_node_selector = module.cluster.node_selectors.cpu
   gpu_node_selector = module.cluster.node_selectors.gpu
   node_cache_path   = module.cluster.node_cache_path

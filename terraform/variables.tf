@@ -66,6 +66,24 @@ variable "admin_key" {
   }
 }
 
+variable "metrics_key" {
+  description = "The key that opens only /metrics, as VL_SERVE_METRICS_KEY. Default: a hash of the first API key. Set it as TF_VAR_metrics_key."
+  type        = string
+  sensitive   = true
+  default     = ""
+  nullable    = false
+
+  validation {
+    condition     = can(regex("^([A-Za-z0-9._~+/=-]{16,})?$", trimspace(var.metrics_key)))
+    error_message = "metrics_key must be at least 16 letters, digits or ._~+/=-."
+  }
+
+  validation {
+    condition     = !contains(regexall("[A-Za-z0-9._~+/=-]+", join(",", flatten([var.api_key, var.api_keys, var.admin_key]))), trimspace(var.metrics_key))
+    error_message = "metrics_key must differ from every other key."
+  }
+}
+
 variable "hub_token" {
   description = "A Hugging Face token, for a private model. Set it as TF_VAR_hub_token."
   type        = string
@@ -95,6 +113,12 @@ variable "public" {
 variable "tls" {
   description = "An ACM certificate, the host name that it covers, and optionally the Route 53 zone for that name."
   type        = object({ certificate_arn = string, hostname = string, zone_id = optional(string) })
+  default     = null
+}
+
+variable "allow_plain_http" {
+  description = "Whether an internal load balancer may do without tls, and so carry API keys in clear text."
+  type        = bool
   default     = null
 }
 

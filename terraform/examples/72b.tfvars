@@ -1,7 +1,7 @@
 # Qwen2.5-VL-72B behind a public load balancer, on four H100s a replica and so two replicas a node. Reserved
 # capacity is used first.
 region       = "us-west-2"
-image        = "111122223333.dkr.ecr.us-west-2.amazonaws.com/vl-serve:0.1.0"
+image        = "111122223333.dkr.ecr.us-west-2.amazonaws.com/vl-serve:0.2.0"
 admin_cidrs  = ["203.0.113.7/32"]
 serve_config = "../configs/prod-72b.yaml"
 

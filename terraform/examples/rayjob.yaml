@@ -1,5 +1,7 @@
 # A batch job on the cluster that Terraform made with 7b.tfvars: see docs/batch.md. It starts a Ray cluster of its own,
-# whose GPU nodes go again when it ends. Set the image, the bucket and the region.
+# whose GPU nodes go again when it ends. Set the image, the bucket and the region, and run it, as often as you like, with
+#   kubectl replace --force --cascade=foreground -f examples/rayjob.yaml
+# That first ends the last run, so two never write the same records. The new one goes on from those that are written.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -19,7 +21,9 @@ spec:
     - from:
         - podSelector:
             matchLabels: {vl-serve/job: read-pages}
-        - podSelector:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kube-system}
+          podSelector:
             matchLabels: {app.kubernetes.io/name: kuberay-operator}
 ---
 apiVersion: ray.io/v1
@@ -33,6 +37,8 @@ spec:
     --max-model-len 16384 --files s3://my-documents/scans --prompt "Transcribe this page as Markdown."
     -o s3://my-documents/records/scans.parquet --retry-failed
   backoffLimit: 3 # each retry has a new Ray cluster, and goes on from the records that are written
+  preRunningDeadlineSeconds: 1800 # KubeRay waits for all the workers, and those that are up are paid for meanwhile
+  activeDeadlineSeconds: 86400 # a run that takes longer is stopped, and not retried
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60
   submitterPodTemplate:
@@ -43,10 +49,11 @@ spec:
       restartPolicy: Never
       nodeSelector: {vl-serve/node: cpu}
       automountServiceAccountToken: false
-      securityContext: &user {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
+      securityContext: &user
+        {runAsNonRoot: true, runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
       containers:
         - name: submitter # KubeRay fills in its command
-          image: &image 111122223333.dkr.ecr.us-west-2.amazonaws.com/vl-serve:0.1.0
+          image: &image 111122223333.dkr.ecr.us-west-2.amazonaws.com/vl-serve:0.2.0
           securityContext: &unprivileged {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           resources:
             requests: {cpu: 100m, memory: 512Mi}

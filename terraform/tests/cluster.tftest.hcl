@@ -54,6 +54,9 @@ variables {
   model           = { id = "Qwen/Qwen2.5-VL-7B-Instruct", gpu_memory_utilization = 0.9 }
   port            = 8000
   drain_s         = 60
+
+  allow_plain_http = true
+
   pods = {
     head    = { cpus = 2.5, memory_gib = 8.5, gpus = 0, max = 1 }
     ingress = { cpus = 2, memory_gib = 8, gpus = 0, max = 4 }
@@ -69,6 +72,10 @@ run "is_internal_by_default" {
   assert {
     condition     = aws_lb.this.internal && keys(aws_vpc_security_group_ingress_rule.clients) == ["10.0.0.0/16"]
     error_message = "The load balancer is open beyond the VPC."
+  }
+  assert {
+    condition     = aws_lb_listener.this.protocol == "HTTP" && aws_vpc_security_group_ingress_rule.clients["10.0.0.0/16"].to_port == 80
+    error_message = "With allow_plain_http and no tls, it must speak HTTP on port 80."
   }
   assert {
     condition     = keys(aws_eks_node_group.gpu) == ["g6e-2xlarge-on-demand-us-west-2a", "g6e-2xlarge-on-demand-us-west-2c"]
@@ -220,6 +227,17 @@ run "refuses_zones_without_the_type" {
     zones = ["us-west-2b", "us-west-2e"]
   }
   expect_failures = [data.aws_ec2_instance_type_offerings.this]
+}
+
+run "refuses_plain_http_unless_it_is_chosen" {
+  command = plan
+  module {
+    source = "./modules/cluster"
+  }
+  variables {
+    allow_plain_http = null
+  }
+  expect_failures = [aws_lb_listener.this]
 }
 
 run "refuses_public_without_tls" {

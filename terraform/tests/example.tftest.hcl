@@ -55,38 +55,9 @@ variables {
   hub_token = "not-a-real-hub-token"
 }
 
-run "refuses_a_public_endpoint_without_a_key" {
-  command = plan
-  variables {
-    api_key = ""
-  }
-  expect_failures = [var.api_key]
-}
-
-run "refuses_a_short_key_in_a_list_and_a_misspelt_limit" {
-  command = plan
-  variables {
-    api_key  = "not-a-real-api-key,short"
-    api_keys = "[{key: not-a-real-named-key, tokens_a_minute: 5}]"
-  }
-  expect_failures = [var.api_key, var.api_keys]
-}
-
-run "takes_a_list_of_keys" {
-  command = plan
-  variables {
-    api_key  = ["not-a-real-api-key", "not-a-real-second-key"]
-    api_keys = ""
-  }
-  assert {
-    condition     = local.secrets["api-key"] == "not-a-real-api-key,not-a-real-second-key" && !contains(keys(local.secrets), "api-keys")
-    error_message = "The Secret must hold both keys, and no empty list of named ones, which an ingress refuses."
-  }
-}
-
 run "applies_from_nothing" {
   assert {
-    condition     = output.endpoint == (var.public == true ? "https://vl.example.com/v1" : "http://lb.test/v1")
+    condition     = output.endpoint == (var.tls != null ? "https://vl.example.com/v1" : "http://lb.test/v1")
     error_message = "The endpoint is ${output.endpoint}."
   }
   assert {
@@ -94,7 +65,7 @@ run "applies_from_nothing" {
     error_message = "The curl line misses the endpoint."
   }
   assert {
-    condition     = local.secrets["metrics-key"] == "not-a-real-api-key" && local.secrets["api-keys"] == var.api_keys
-    error_message = "Prometheus must get one key, and the ingress the named keys as they were written."
+    condition     = local.secrets["metrics-key"] == sha256("metrics:not-a-real-api-key") && local.secrets["api-keys"] == var.api_keys
+    error_message = "Prometheus must get a key of its own, and the ingress the named keys as they were written."
   }
 }

@@ -1,13 +1,16 @@
 """Runs Terraform, and reads what it made."""
 
 import json
+import re
 import subprocess
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import yaml
 
 ROOT = Path(__file__).parents[2]
+MANUAL = (ROOT / "docs/deploying.md").read_text()
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,28 @@ def diagnostics(messages):
 
 def environment(group):
     return {each["name"]: each for each in group["template"]["spec"]["containers"][0]["env"]}
+
+
+def may_use_kms(rendered, policy_name, action, service, bucket_or_object):
+    """Whether a role's policy allows a call that a service makes on a key of the user's own."""
+    (policy,) = (each["policy"] for each in rendered.resources("aws_iam_role_policy") if each["name"] == policy_name)
+    call = {
+        "kms:ViaService": f"{service}.amazonaws.com",
+        "kms:EncryptionContext:aws:s3:arn": f"arn:aws:s3:::{bucket_or_object}",
+    }
+    return any(
+        fnmatchcase("arn:aws:kms:us-west-2:111122223333:key/theirs", statement["Resource"])
+        and all(
+            any(fnmatchcase(call[name], pattern) for pattern in patterns)
+            for name, patterns in statement["Condition"]["StringLike"].items()
+        )
+        for statement in json.loads(policy)["Statement"]
+        if action in statement["Action"]
+    )
+
+
+def code_blocks(language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", MANUAL)
 
 
 def selects(selector, labels):

@@ -61,7 +61,7 @@ run "refuses_unbounded_replicas" {
   variables {
     serve_config = "tests/refused/unbounded.yaml"
   }
-  expect_failures = [helm_release.service]
+  expect_failures = [output.manifests]
 }
 
 run "refuses_replicas_without_cpus" {
@@ -72,7 +72,7 @@ run "refuses_replicas_without_cpus" {
   variables {
     serve_config = "tests/refused/no-cpus.yaml"
   }
-  expect_failures = [helm_release.service]
+  expect_failures = [output.manifests]
 }
 
 run "refuses_fewer_gpus_than_ranks" {
@@ -83,7 +83,7 @@ run "refuses_fewer_gpus_than_ranks" {
   variables {
     serve_config = "tests/refused/too-few-gpus.yaml"
   }
-  expect_failures = [helm_release.service]
+  expect_failures = [output.manifests]
 }
 
 run "refuses_a_proxy_on_loopback" {
@@ -94,7 +94,7 @@ run "refuses_a_proxy_on_loopback" {
   variables {
     serve_config = "tests/refused/loopback.yaml"
   }
-  expect_failures = [helm_release.service]
+  expect_failures = [output.manifests]
 }
 
 run "refuses_an_ingress_that_may_land_on_a_gpu" {
@@ -105,5 +105,5 @@ run "refuses_an_ingress_that_may_land_on_a_gpu" {
   variables {
     serve_config = "tests/refused/no-selector.yaml"
   }
-  expect_failures = [helm_release.service]
+  expect_failures = [output.manifests]
 }

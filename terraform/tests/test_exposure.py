@@ -39,11 +39,11 @@ def test_kubernetes_makes_no_load_balancer_that_could_outlive_a_destroy(example)
     assert not any("Create" in policy["policy"] for policy in example.resources("aws_iam_role_policy"))
 
 
-def test_a_public_load_balancer_has_tls_and_admits_only_the_listed_clients(example, example_name):
+def test_an_examples_load_balancer_has_tls_and_admits_only_the_listed_clients(example, example_name):
     (balancer,), (listener,) = example.resources("aws_lb"), example.resources("aws_lb_listener")
     rules = [rule for rule in example.resources("aws_vpc_security_group_ingress_rule") if rule["cidr_ipv4"]]
     assert (balancer["internal"], listener["protocol"], [(rule["cidr_ipv4"], rule["to_port"]) for rule in rules]) == {
-        "7b": (True, "HTTP", [("10.0.0.0/16", 80)]),
+        "7b": (True, "HTTPS", [("10.0.0.0/16", 443)]),
         "72b": (False, "HTTPS", [("198.51.100.0/24", 443)]),
     }[example_name]
 

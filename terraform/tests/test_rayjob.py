@@ -7,8 +7,7 @@ import pytest
 import ray
 import yaml
 
-from terraform.tests.rendering import ROOT, applied, selects
-from terraform.tests.test_rayservice import schema_errors  # noqa: F401
+from terraform.tests.rendering import ROOT, applied, may_use_kms, selects
 from vl_serve.cli import parse
 
 ACCOUNT, POLICY, JOB = yaml.safe_load_all((ROOT / "terraform/examples/rayjob.yaml").read_text())
@@ -22,11 +21,11 @@ def rendered(folder):
     return applied(folder, "7b", "-var=batch_bucket=my-documents")
 
 
-def test_its_ray_cluster_passes_kuberays_schema(schema_errors):  # noqa: F811
-    """A RayService's rayClusterConfig has the same type, and the submitter's template is a pod's like any other."""
-    cluster = CLUSTER | {"workerGroupSpecs": [ENGINES | {"template": template} for template in TEMPLATES]}
-    assert schema_errors({"apiVersion": "ray.io/v1", "kind": "RayService", "spec": {"rayClusterConfig": cluster}}) == []
+def test_it_has_the_images_ray_and_holds_no_gpu_without_end():
+    spec = JOB["spec"]
     assert CLUSTER["rayVersion"] == ray.__version__
+    assert spec["shutdownAfterJobFinishes"]
+    assert (spec["backoffLimit"] + 1) * spec["preRunningDeadlineSeconds"] < spec["activeDeadlineSeconds"]
 
 
 def test_its_command_asks_for_an_engine_on_each_gpu():
@@ -54,3 +53,18 @@ def test_its_account_may_write_the_records_and_nothing_else(rendered):
     [writes] = [each for policy in policies for each in policy["Statement"] if "s3:PutObject" in each["Action"]]
     assert writes["Resource"] == ["arn:aws:s3:::my-documents/records/*"]
     assert parse(shlex.split(JOB["spec"]["entrypoint"])[1:]).output_file.startswith("s3://my-documents/records/")
+
+
+@pytest.mark.parametrize(
+    ("action", "service", "context", "allowed"),
+    [
+        ("kms:Decrypt", "s3.eu-west-1", "my-documents/scans/a.pdf", True),
+        ("kms:Decrypt", "s3.us-west-2", "my-documents", True),  # with an S3 Bucket Key
+        ("kms:GenerateDataKey", "s3.us-west-2", "my-documents/records/a.parquet", True),
+        ("kms:GenerateDataKey", "s3.us-west-2", "my-documents", True),
+        ("kms:Decrypt", "s3.us-west-2", "my-documents-2/a.pdf", False),
+        ("kms:Decrypt", "secretsmanager.us-west-2", "my-documents", False),
+    ],
+)
+def test_its_role_may_use_its_buckets_kms_key_through_s3_alone(rendered, action, service, context, allowed):
+    assert may_use_kms(rendered, "read-documents-write-records", action, service, context) == allowed

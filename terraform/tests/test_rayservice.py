@@ -3,12 +3,11 @@
 import copy
 import re
 
-import pytest
 import ray
 import yaml
-from jsonschema import Draft7Validator
 from ray.serve.schema import ServeDeploySchema
 
+from terraform.tests import kuberay
 from terraform.tests.rendering import ROOT, environment
 from vl_serve.http.keys import KEY_VARIABLES, NAMED_KEYS_VARIABLE
 from vl_serve.settings import Settings
@@ -16,43 +15,15 @@ from vl_serve.settings import Settings
 PROD = (ROOT / "configs/prod.yaml").read_text()
 
 
-def closed(schema):
-    """Kubernetes drops a field that it does not know; this schema refuses it."""
-    schema = dict(schema)
-    if "properties" in schema:
-        schema["properties"] = {name: closed(child) for name, child in schema["properties"].items()}
-        schema.setdefault("additionalProperties", False)
-    return schema | {key: closed(schema[key]) for key in ("items", "additionalProperties") if schema.get(key)}
+def test_the_api_server_takes_every_object_and_every_pod(example, server):
+    manifests = list(map(yaml.safe_load, example.chart_values("/chart")["manifests"]))
+    pods = kuberay.pods(example.cluster)
+    for pod in pods:
+        del pod["spec"]["serviceAccountName"]  # a dry run does not make it
+    assert server.refusal(*manifests, *pods) == ""
 
 
-def defaulted(value, schema):
-    """The API server fills in defaults before it validates."""
-    if isinstance(value, list):
-        return [defaulted(item, schema.get("items", {})) for item in value]
-    if not isinstance(value, dict):
-        return value
-    children = schema.get("properties", {})
-    defaults = {name: child["default"] for name, child in children.items() if "default" in child}
-    return {name: defaulted(item, children.get(name, {})) for name, item in (defaults | value).items()}
-
-
-@pytest.fixture(scope="session")
-def schema_errors(reference_files):
-    definition = yaml.load((reference_files / "kuberay/ray.io_rayservices.yaml").read_text(), yaml.CSafeLoader)
-    versions = {f"ray.io/{version['name']}": version for version in definition["spec"]["versions"]}
-
-    def errors(manifest):
-        schema = closed(versions[manifest["apiVersion"]]["schema"]["openAPIV3Schema"])
-        return [error.message for error in Draft7Validator(schema).iter_errors(defaulted(manifest, schema))]
-
-    return errors
-
-
-def test_the_rayservice_passes_kuberays_schema(example, schema_errors):
-    assert schema_errors(example.manifest("RayService")) == []
-
-
-def test_a_misspelt_field_fails_the_schema(example, schema_errors):
+def test_a_misspelt_field_fails_kuberays_schema(example, server, reference_files):
     manifest = example.manifest("RayService")
     worker = ["spec", "rayClusterConfig", "workerGroupSpecs", 1]
     for *path, field in (
@@ -64,8 +35,7 @@ def test_a_misspelt_field_fails_the_schema(example, schema_errors):
         for key in path:
             parent = parent[key]
         parent[field[:-1]] = parent.pop(field)
-        (error,) = schema_errors(broken)
-        assert f"'{field[:-1]}' was unexpected" in error
+        assert re.search(rf'unknown field "\S*{field[:-1]}"', server.refusal(broken))
 
 
 def test_the_serve_config_is_the_examples_file_and_is_valid(example, example_name):
@@ -108,7 +78,7 @@ def test_the_head_uses_redis_exactly_when_there_is_one(example):
     assert example.cluster.get("gcsFaultToleranceOptions") == expected
 
 
-def test_the_module_plans_alone_with_every_option(plan_service, schema_errors):
+def test_the_module_plans_alone_with_every_option(plan_service, server):
     rendered = plan_service(
         PROD,
         weights_claim="weights",
@@ -116,7 +86,7 @@ def test_the_module_plans_alone_with_every_option(plan_service, schema_errors):
         monitor_labels={"release": "prometheus"},
         env={"NOTE": "$(HF_TOKEN)"},
     )
-    assert schema_errors(rendered.manifest("RayService")) == []
+    assert server.refusal(rendered.manifest("RayService")) == ""
     assert rendered.cluster["gcsFaultToleranceOptions"]["redisPassword"]["valueFrom"]["secretKeyRef"]["name"] == "keys"
     for group in rendered.groups.values():
         pod = group["template"]["spec"]

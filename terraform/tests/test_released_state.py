@@ -39,6 +39,7 @@ def plan(folder, scratch, addresses, *arguments):
     with LoopbackAws() as aws:
         environment = os.environ | aws.environment | {"TF_VAR_api_key": "not-a-real-api-key"}
         options = ["-refresh=false", "-lock=false", f"-var-file={RELEASED}/7b.tfvars", f"-out={scratch}/plan"]
+        options.append("-var=allow_plain_http=true")
         result = terraform(folder, "plan", *options, *arguments, *(f"-target={a}" for a in addresses), env=environment)
     assert result.returncode == 0, result.stderr
     return json.loads(terraform(folder, "show", "-json", f"{scratch}/plan").stdout)["resource_changes"]
@@ -51,10 +52,13 @@ def resources():
 
 @pytest.fixture
 def actions(folder, resources, tmp_path):
+    of_aws = [each for each in resources if each["type"].startswith("aws_")]
+    state = json.loads((RELEASED / "state.json").read_text()) | {"resources": of_aws}
+    (tmp_path / "state.json").write_text(json.dumps(state))
+
     def actions(*arguments):
-        of_aws = [each for each in resources if each["type"].startswith("aws_")]
         addresses = [f"{each['module']}.{each['type']}.{each['name']}" for each in of_aws]
-        changes = plan(folder, tmp_path, addresses, f"-state={RELEASED}/state.json", *arguments)
+        changes = plan(folder, tmp_path, addresses, f"-state={tmp_path}/state.json", *arguments)
         assert len(changes) >= sum(len(each["instances"]) for each in of_aws)
         return {each["address"].removeprefix("module.cluster."): each["change"]["actions"] for each in changes}
 
@@ -72,8 +76,11 @@ def test_the_plan_would_show_a_replacement(actions):
     assert "delete" in actions("-var=cpu_instance_type=m6i.2xlarge")["aws_eks_node_group.cpu"]
 
 
-def test_the_helm_releases_and_the_namespace_keep_their_addresses_and_names(folder, resources):
-    """Their providers cannot plan without the network. A change of these fields is what replaces one."""
+def test_the_add_ons_the_service_and_the_namespace_keep_their_addresses_and_names(folder, resources):
+    """Their providers cannot plan without the network. A change of these fields is what replaces one.
+
+    The operator is replaced, which test_lifecycle.py applies.
+    """
 
     def identity(values):
         named = values["metadata"][0] if "chart" not in values else values
@@ -82,8 +89,8 @@ def test_the_helm_releases_and_the_namespace_keep_their_addresses_and_names(fold
     root = applied(folder, "7b", f"-var-file={RELEASED}/7b.tfvars").root_module
     modules = (root, *root["child_modules"])
     now = {(m.get("address"), each["type"], each["name"]): each["values"] for m in modules for each in m["resources"]}
-    released = [each for each in resources if not each["type"].startswith("aws_")]
-    assert len(released) == 7
+    released = [each for each in resources if not each["type"].startswith("aws_") and each["name"] != "operator"]
+    assert len(released) == 6
     for each in released:
         assert identity(now[each.get("module"), each["type"], each["name"]]) == identity(
             each["instances"][0]["attributes"]

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import yaml
 
-from terraform.tests.rendering import ROOT, applied, environment, selects
+from terraform.tests.rendering import ROOT, applied, environment, may_use_kms, selects
 from testbed.alerts import check_rules
 
 PROD = (ROOT / "configs/prod.yaml").read_text()
@@ -109,6 +109,12 @@ def test_every_ray_pod_may_read_the_private_bucket_and_do_nothing_else(spot_from
     assert bucket["bucket"] == "our-weights" and block["block_public_policy"] and block["restrict_public_buckets"]
     arn = "arn:aws:s3:::our-weights"
     assert s3_rights(spot_from_s3) == {"s3:ListBucket": arn, "s3:GetObject": f"{arn}/*"}
+    for action, path, allowed in [
+        ("kms:Decrypt", "our-weights/v1/config.json", True),
+        ("kms:Decrypt", "other/config.json", False),
+        ("kms:GenerateDataKey", "our-weights", False),
+    ]:
+        assert may_use_kms(spot_from_s3, "read-our-weights", action, "s3.us-west-2", path) == allowed
     account = spot_from_s3.manifest("ServiceAccount")["metadata"]["name"]
     (namespace,) = (each["metadata"][0]["name"] for each in spot_from_s3.resources("kubernetes_namespace_v1"))
     associations = spot_from_s3.resources("aws_eks_pod_identity_association")

@@ -25,7 +25,8 @@ resource "aws_iam_role_policy" "batch" {
   role = aws_iam_role.batch[0].name
   policy = jsonencode({
     Version = "2012-10-17"
-    Statement = [
+    Statement = concat(values(local.kms_decrypt), [
+      merge(local.kms_decrypt[var.batch_bucket], { Action = ["kms:GenerateDataKey"] }),
       { Effect = "Allow", Action = ["s3:ListBucket"], Resource = local.batch_reads },
       { Effect = "Allow", Action = ["s3:GetObject"], Resource = [for bucket in local.batch_reads : "${bucket}/*"] },
       {
@@ -33,7 +34,7 @@ resource "aws_iam_role_policy" "batch" {
         Action   = ["s3:PutObject", "s3:DeleteObject", "s3:AbortMultipartUpload"]
         Resource = ["${local.batch_reads[0]}/records/*"]
       },
-    ]
+    ])
   })
 }
 

@@ -79,6 +79,13 @@ resource "aws_lb_listener" "this" {
     type             = "forward"
     target_group_arn = aws_lb_target_group.this.arn
   }
+
+  lifecycle {
+    precondition {
+      condition     = var.tls != null || var.allow_plain_http
+      error_message = "Without tls, API keys, prompts and pictures reach the load balancer in clear text. Set tls, or set allow_plain_http = true if you trust the network."
+    }
+  }
 }
 
 # Serve's proxy answers /-/ itself, with no key. Prometheus scrapes /metrics inside the cluster.

@@ -205,6 +205,13 @@ variable "tls" {
   }
 }
 
+variable "allow_plain_http" {
+  description = "Whether an internal load balancer may do without tls."
+  type        = bool
+  default     = false
+  nullable    = false
+}
+
 variable "idle_timeout_s" {
   description = "How long the load balancer lets a request go without a byte: through a cold start, a queue, or a whole answer that is not streamed."
   type        = number

@@ -48,6 +48,7 @@ resource "aws_iam_role_policy" "weights" {
     Statement = [
       { Effect = "Allow", Action = ["s3:ListBucket"], Resource = "arn:${data.aws_partition.this.partition}:s3:::${each.key}" },
       { Effect = "Allow", Action = ["s3:GetObject"], Resource = "arn:${data.aws_partition.this.partition}:s3:::${each.key}/*" },
+      local.kms_decrypt[each.key],
     ]
   })
 }

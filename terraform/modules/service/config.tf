@@ -8,7 +8,7 @@ locals {
   port        = try(local.config.http_options.port, 8000)
   gpus        = try(tonumber(coalesce(local.args.tensor_parallel_size)), 1)
 
-  # A missing maximum or CPU count is refused in main.tf.
+  # A missing maximum or CPU count is refused in manifests.tf.
   replicas = {
     for role in ["ingress", "engine"] : role => {
       min     = try(local.deployments[role].autoscaling_config.min_replicas + 0, local.deployments[role].num_replicas + 0, 1)

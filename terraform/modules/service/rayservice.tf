@@ -23,13 +23,18 @@ locals {
 
   unprivileged = { allowPrivilegeEscalation = false, capabilities = { drop = ["ALL"] } }
   cache_mount  = { name = "cache", mountPath = "/cache" }
-  node_cache   = { for role in keys(local.pods) : role => role == "engine" && var.weights_claim == null }
+  node_cache   = { for role in keys(local.pods) : role => role == "engine" && var.weights_claim == null && var.node_cache_path != null }
 
   # No CPU limit: throttling would stall decoding, and Ray is told its CPUs outright.
   limits = {
     for role, pod in local.pods :
     role => merge({ memory = "${pod.memory_gib}Gi" }, pod.gpus > 0 ? { "nvidia.com/gpu" = tostring(pod.gpus) } : {})
   }
+
+  # The agent on each Ray node reports on its raylet, and on the head also on the GCS. Neither path needs a token.
+  node_health  = { path = "/api/healthz", port = 52365 }
+  proxy_health = { path = "/-/healthz", port = local.port }
+  probe_timing = { periodSeconds = 5, timeoutSeconds = 5 }
 
   containers = {
     for role, pod in local.pods : role => merge(
@@ -39,6 +44,13 @@ locals {
         securityContext = local.unprivileged
         resources       = { limits = local.limits[role], requests = merge(local.limits[role], { cpu = tostring(pod.cpus) }) }
         volumeMounts    = [local.cache_mount, { name = "shared-mem", mountPath = "/dev/shm" }]
+        # Ten minutes, for which a worker waits for a restarting head.
+        livenessProbe = merge(local.probe_timing, { httpGet = local.node_health, initialDelaySeconds = 30, failureThreshold = 120 })
+        # A worker whose proxy is draining leaves the Service at once.
+        readinessProbe = merge(
+          local.probe_timing,
+          role == "head" ? { httpGet = local.node_health, failureThreshold = 10 } : { httpGet = local.proxy_health, failureThreshold = 1 },
+        )
         ports = [
           for name, port in merge(
             { serve = local.port, metrics = local.metrics_port },
@@ -52,16 +64,19 @@ locals {
             { name = "VL_SERVE_API_KEY", valueFrom = { secretKeyRef = { name = var.secret.name, key = "api-key" } } },
             { name = "VL_SERVE_API_KEYS", valueFrom = { secretKeyRef = { name = var.secret.name, key = "api-keys", optional = true } } },
             { name = "VL_SERVE_ADMIN_KEY", valueFrom = { secretKeyRef = { name = var.secret.name, key = "admin-key", optional = true } } },
+            { name = "VL_SERVE_METRICS_KEY", valueFrom = { secretKeyRef = { name = var.secret.name, key = "metrics-key", optional = true } } },
             { name = "HF_TOKEN", valueFrom = { secretKeyRef = { name = var.secret.name, key = "hub-token", optional = true } } },
           ],
         )
       },
       # In an upgrade, this keeps the new cluster out of the Service until one of its engines is up. The pod waits a day for that.
       role != "ingress" ? {} : {
-        startupProbe = { httpGet = { path = "/health", port = local.port }, periodSeconds = 5, timeoutSeconds = 5, failureThreshold = 17280 }
+        startupProbe = merge(local.probe_timing, { httpGet = { path = "/health", port = local.port }, failureThreshold = 17280 })
       },
     )
   }
+
+  gpu_toleration = { key = "nvidia.com/gpu", operator = "Exists", effect = "NoSchedule" }
 
   # Engines are not spread over hosts, so that a node with several GPUs fills up and others can go.
   spread_over = { head = [], ingress = ["kubernetes.io/hostname", "topology.kubernetes.io/zone"], engine = ["topology.kubernetes.io/zone"] }
@@ -102,10 +117,11 @@ locals {
           "prometheus.io/port"                             = tostring(local.metrics_port)
         }
       }
-      spec = {
+      spec = merge(role == "engine" && var.runtime_class != null ? { runtimeClassName = var.runtime_class } : {}, {
+        imagePullSecrets              = [for name in var.image_pull_secrets : { name = name }]
         containers                    = [local.containers[role]]
         nodeSelector                  = role == "engine" ? var.gpu_node_selector : var.cpu_node_selector
-        tolerations                   = role == "engine" ? [{ key = "nvidia.com/gpu", operator = "Exists", effect = "NoSchedule" }] : []
+        tolerations                   = concat(role == "engine" ? [local.gpu_toleration] : [], var.tolerations)
         terminationGracePeriodSeconds = local.drain_s + 30
         automountServiceAccountToken  = role == "head" # for Ray's autoscaler
         serviceAccountName            = local.service_account.metadata.name
@@ -151,7 +167,7 @@ locals {
             { runAsUser = 0, runAsNonRoot = false, capabilities = { drop = ["ALL"], add = ["CHOWN"] } },
           )
         }]
-      }
+      })
     }
   }
 

@@ -36,8 +36,8 @@ variable "image" {
 }
 
 variable "secret" {
-  description = "A Secret with the key api-key, and optionally api-keys, admin-key, hub-token and redis-password. A new revision moves to pods that read it afresh. If api-key holds several keys, metrics_key names an entry with just one, for Prometheus."
-  type        = object({ name = string, revision = optional(string, "0"), metrics_key = optional(string, "api-key") })
+  description = "A Secret with the key api-key, and optionally api-keys, admin-key, metrics-key, hub-token and redis-password. A new revision moves to pods that read it afresh. With monitor_labels, Prometheus sends the entry that metrics_key names."
+  type        = object({ name = string, revision = optional(string, "0"), metrics_key = optional(string, "metrics-key") })
 }
 
 variable "env" {
@@ -75,6 +75,26 @@ variable "gpu_node_selector" {
   nullable    = false
 }
 
+variable "tolerations" {
+  description = "Further taints that every Ray pod tolerates."
+  type        = list(object({ key = string, operator = optional(string, "Equal"), value = optional(string, ""), effect = optional(string, "") }))
+  default     = []
+  nullable    = false
+}
+
+variable "runtime_class" {
+  description = "The engines' RuntimeClass, such as nvidia, where a GPU node's default runtime gives containers no GPU."
+  type        = string
+  default     = null
+}
+
+variable "image_pull_secrets" {
+  description = "The names of Secrets in the namespace with which to pull the image."
+  type        = list(string)
+  default     = []
+  nullable    = false
+}
+
 variable "weights_claim" {
   description = "An existing ReadWriteMany claim to mount at /cache in every pod. Without one, each GPU node keeps a cache on its own disk."
   type        = string
@@ -82,10 +102,9 @@ variable "weights_claim" {
 }
 
 variable "node_cache_path" {
-  description = "The folder on each GPU node for the weights and the compiled kernels. Put it on the fastest disk."
+  description = "The folder on each GPU node for the weights and the compiled kernels. Put it on the fastest disk. With null, each pod has a cache of its own, and passes Pod Security's restricted level."
   type        = string
   default     = "/var/cache/vl-serve"
-  nullable    = false
 }
 
 variable "spot_engines" {

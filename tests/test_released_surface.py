@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import vl_engine
 from tests.serve.servers import serving, start_engine
 from vl_serve.cli import COMMANDS
+from vl_serve.cli.peer_help import peer_help
 from vl_serve.settings import LaunchSettings, Settings
 
 RELEASED = Path(__file__).with_name("released_surface.txt")
@@ -192,7 +193,7 @@ def is_documented(fact, words):
 
 def documented_words():
     root = Path(__file__).parents[1]
-    text = " ".join(path.read_text() for path in (root / "README.md", *root.glob("docs/*.md")))
+    text = " ".join(path.read_text() for path in (root / "README.md", *root.glob("docs/*.md"))) + peer_help()
     return set(re.findall(r"[a-zA-Z]\w*", text.replace("-", "_")))
 
 

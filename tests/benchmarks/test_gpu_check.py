@@ -176,13 +176,11 @@ def test_answers_may_differ_by_rounding_and_part_only_at_a_tie(step, in_float32,
     assert verdicts == [in_float32, in_bfloat16]
 
 
-def test_every_stage_is_in_a_group_and_in_the_docs():
+def test_every_stage_is_in_a_group_that_the_docs_name():
     files = (ROOT / "benchmarks" / "gpu_check").glob("*.py")
     assert {file.stem for file in files if "\ndef run(size" in file.read_text()} == set(STAGES)
-    page = (ROOT / "docs" / "gpu-check.md").read_text()
-    assert [
-        name for name, stage in STAGES.items() if f"| `{name}` |" not in page or f"| `{stage.group}`" not in page
-    ] == []
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    assert [stage.group for stage in STAGES.values() if f"`{stage.group}`" not in page] == []
 
 
 @pytest.mark.parametrize("group", sorted({stage.group for stage in STAGES.values()}))

@@ -10,13 +10,15 @@ from importlib.metadata import metadata
 from vl_engine.config.declaration import all_problems
 from vl_engine.credentials import without_credentials
 from vl_engine.errors import EngineError, RequestError, StartupError
+from vl_serve.cli import flags
 from vl_serve.cli.command_line import read_command_line
+from vl_serve.cli.peer_help import peer_help
 from vl_serve.cli.process_title import hide_secrets
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
     "serve": ("vl_serve.cli.serve", "Serve a model on this machine."),
-    "batch": ("vl_serve.cli.batch", "Answer a file of requests in OpenAI's batch format."),
+    "batch": ("vl_serve.cli.batch", "Read a folder of documents, or answer a file of requests, offline."),
     "plan": ("vl_serve.cli.plan", "Say whether a model fits some GPUs, and with how much KV cache."),
     "bench": ("vl_serve.cli.bench", "Measure any OpenAI-compatible server."),
     "verify": ("vl_serve.cli.verify", "Compare a model's answers with transformers', stage by stage."),
@@ -40,7 +42,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     command, module = parsers[name], importlib.import_module(COMMANDS[name][0])
     module.add_arguments(command)
     if {"-h", "--help"} & {word.partition("=")[0] for word in argv}:
-        command.parse_args(["--help"])
+        print(command.format_help())
+        if flags.offered(command):
+            print(peer_help() if "--help=all" in argv else "--help=all also lists the flags of vLLM and LMDeploy.")
+        command.exit()
 
     words, others = read_command_line(command, argv[1:])
     if others.refusals:

@@ -1,6 +1,7 @@
 """Command-line flags, generated from the declarations of settings."""
 
 import argparse
+import re
 from collections.abc import Iterable
 from dataclasses import MISSING
 from typing import Any
@@ -34,7 +35,8 @@ def add_settings(parser: argparse.ArgumentParser, title: str, declarations: Iter
     group = parser.add_argument_group(title)
     for declared in declarations:
         default = spelled_default(declared)
-        help = f"{declared.help} Default: {default}." if default else declared.help
+        meaning = re.sub(r"\[([^]]+)\]\(([\w-]+\.md)[^)]*\)", r"\1 (docs/\2)", declared.help)  # a Markdown link
+        help = f"{meaning} Default: {default}." if default else meaning
         options: dict[str, Any] = {"metavar": "VALUE"}
         if declared.parse is switch:
             options = {"action": argparse.BooleanOptionalAction}

@@ -1,7 +1,7 @@
 """What becomes of each flag of `vllm serve` and `lmdeploy serve api_server` that is not a setting of ours.
 
 It covers vLLM 0.32, LMDeploy 0.18 and the flags that they have had since Qwen2-VL appeared. The command line,
-`LLM(...)` and docs/migrating.md all read it. A setting of the same name always wins over a row here.
+`LLM(...)` and `--help=all` read it. A setting of the same name always wins over a row here.
 """
 
 from vl_engine.config import peer_values as values
@@ -236,7 +236,7 @@ _REFUSED = (
     ),
     refused("Size the KV cache with --kv-cache-memory-bytes.", "num-gpu-blocks-override= num-gpu-blocks=0"),
     refused("Choose the GPUs with CUDA_VISIBLE_DEVICES.", "device-ids="),
-    refused("Turn YaRN on with --hf-overrides: see docs/migrating.md.", "rope-scaling-factor=0"),
+    refused("Turn YaRN on with --hf-overrides: see docs/models.md.", "rope-scaling-factor=0"),
     translated("`--runner` and `--convert`", "task=", values.task),
     refused("Put these files in the model's folder.", "tokenizer= hf-config-path= model-weights=", same_as="model"),
     refused("The tokenizer comes from the model's --revision.", "tokenizer-revision=", same_as="revision"),

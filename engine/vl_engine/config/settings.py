@@ -53,7 +53,7 @@ class EngineSettings(LoraSettings, InputSettings):
     runner: str = setting(
         "auto",
         one_of("auto", "generate", "pooling"),
-        "`pooling` serves [embeddings or reranking](embeddings.md). `auto` tells from the checkpoint.",
+        "`pooling` serves [embeddings or reranking](api.md#embeddings-and-reranking). `auto` follows the checkpoint.",
     )
     convert: str = setting(
         "auto",
@@ -163,8 +163,8 @@ class EngineSettings(LoraSettings, InputSettings):
     speculative_config: dict[str, Any] = setting(
         {},
         speculative.speculative_config,
-        "vLLM's bounds on [speculation](speculation.md), as JSON. `method` is `ngram`, or `suffix`, which also "
-        "drafts from earlier answers. Default: `ngram` on a server; `suffix` in `LLM` and batch jobs.",
+        "vLLM's bounds on [speculation](serving.md#speculative-decoding), as JSON. `method` is `ngram`, `mtp`, or "
+        "`suffix`, which also drafts from earlier answers and is the default in `LLM` and batch jobs.",
         "-sc",
     )
     enforce_eager: bool = setting(False, switch, "Turns CUDA graphs off.")

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import socket
 import subprocess
@@ -6,6 +7,8 @@ import subprocess
 import pytest
 
 from benchmarks.service import VL_SERVE
+from vl_engine.config.arguments import as_flag
+from vl_engine.config.peer_flags import RULES
 from vl_engine.config.settings import EngineSettings
 from vl_serve.cli import COMMANDS, flags, main, parse
 from vl_serve.settings import LaunchSettings, ServiceSettings
@@ -66,6 +69,19 @@ def test_each_command_has_help(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
     assert capsys.readouterr().out.startswith(f"usage: vl-serve {command}")
+
+
+def test_the_full_help_says_what_becomes_of_every_flag_of_the_peers(capsys):
+    def help(flag):
+        with pytest.raises(SystemExit, match="0"):
+            main(["serve", flag])
+        return capsys.readouterr().out
+
+    short, full = help("--help"), help("--help=all")
+    assert "--help=all" in short and "--swap-space" not in short and "](" not in short
+    names = {as_flag(flag.name) for rule in RULES for flag in rule.flags if not flag.name.startswith("_")}
+    assert names - set(re.findall(r"--[\w-]+", full)) == set()
+    assert "--pipeline-parallel-size or -pp (except 1)" in full
 
 
 def test_plan_reports_on_a_published_config(reference_files, capsys):

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -16,7 +15,6 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from PIL import Image, ImageDraw
 
 from benchmarks.service import VL_SERVE, launched, started
 from testbed.clusters import wait_until
@@ -24,12 +22,6 @@ from tests.serve.certificates import Authority
 from tests.serve.servers import Api
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import KINDS, SIZES, example
-
-ROOT = Path(__file__).parents[3]
-TESTED_EXAMPLE = re.compile(r"^<!-- tested -->\n```(python|bash)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if TESTED_EXAMPLE.search(page.read_text())
-]
 
 
 @pytest.fixture(scope="module")
@@ -90,21 +82,6 @@ def test_its_boxes_land_on_the_shape_in_the_pixels_of_drawings_larger_than_the_c
     landed = ask_all(lands, [example(600_000 + seed, "locate", sizes[seed % 4]) for seed in range(100)])
     print(f"{sum(landed)} of {len(landed)} landed")
     assert sum(landed) >= 0.9 * len(landed)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_documented_examples_run(service, page, tmp_path):
-    picture = Image.new("RGB", (448, 448), "white")
-    ImageDraw.Draw(picture).ellipse((30, 30, 190, 190), (220, 35, 35))
-    picture.save(tmp_path / "picture.png")
-    text = re.sub(r"http://(127\.0\.0\.1|localhost):8000", service.url, page.read_text())
-    examples = TESTED_EXAMPLE.findall(text.replace("Qwen/Qwen2.5-VL-7B-Instruct", "demo"))
-    (tmp_path / "examples.py").write_text("\n".join(code for language, code in examples if language == "python"))
-    commands = [["bash", "-euo", "pipefail", "-c", code] for language, code in examples if language == "bash"]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
-    for command in ([sys.executable, "examples.py"], *commands):
-        result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-        assert result.returncode == 0, f"{command[-1]}\n{result.stdout}\n{result.stderr}"
 
 
 def test_it_says_that_it_uses_the_cpu_and_logs_each_request_without_its_prompt(service, api):

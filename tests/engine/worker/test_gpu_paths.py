@@ -95,11 +95,12 @@ def test_a_step_on_fake_cuda_tensors_has_no_host_sync_and_no_stray_cpu_tensor(re
         assert all(tensor.device.type == "cpu" for tensor in output.host)
         return [200] * len(output.tokens), [True] * len(output.tokens), {}
 
-    def at_once(loader, entry, source):
+    def at_once(loader, entry, media, source):
         """Decodes in a thread, which the fake mode does not reach, and turns the pixels into fake ones."""
-        pixels, seconds = loader._threads[loader._started[entry].size].submit(loader._load, entry, source).result()
+        threads = loader._threads[loader._started[entry].size]
+        pieces, seconds = threads.submit(loader._load, entry, media, source).result()
         done = Future()
-        done.set_result((copier.pin(pixels), seconds))
+        done.set_result(([(key, copier.pin(clip)) for key, clip in pieces], seconds))
         loader._on_done(entry, done)
 
     monkeypatch.setattr(PixelLoader, "_start_thread", lambda *_: None)

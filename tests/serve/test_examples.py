@@ -23,10 +23,10 @@ TESTED = {page: found for page in PAGES if (found := [each for each in examples(
 # What a page's examples must print or write, and how often, about a red circle at the top left.
 EXPECTED = {
     "README.md": {"red circle": 2},
-    "api.md": {"It is red.": 1, "colour=": 1, "[64, 64]": 1},
+    "api.md": {"It is red.": 2, '"coordinates"': 1, "colour=": 1, "name='record'": 1, "[64, 64]": 1},
     "inputs.md": {"box red circle": 1},
     "migrating.md": {"--swap-space": 1},
-    "python.md": {"It is red.": 1, "top left": 1, "missing.png": 1},
+    "python.md": {"It is red.": 1, "top left": 1, "file that can be read": 1},
     "serving.md": {"Recommended:": 1},
 }
 

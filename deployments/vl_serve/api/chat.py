@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from json.encoder import encode_basestring_ascii
 from typing import Annotated, Any
 
@@ -44,6 +44,13 @@ class ChatRequest(ConversationRequest):
     moderation: Absent = None
     web_search_options: Absent = None
     documents: Absent = None
+
+    @classmethod
+    def _check_unknown(cls, unknown: Mapping[str, Any], known: Set[str]) -> None:
+        """Gateways send the Responses API's `text.verbosity` here too. Any other `text` is content or a format."""
+        if isinstance(text := unknown.get("text"), dict) and text.keys() == {"verbosity"}:
+            unknown = {name: value for name, value in unknown.items() if name != "text"}
+        super()._check_unknown(unknown, known)
 
     def _thinking(self) -> dict[str, bool | Effort | None]:
         return super()._thinking() | {"reasoning_effort": self.reasoning_effort}

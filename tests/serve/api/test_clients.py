@@ -57,6 +57,17 @@ def test_codex_gets_back_the_calls_of_its_namespaced_and_custom_tools(scripted):
     assert "\n".join(blocks) in prompt() and prompt().count("<tool_response>\nDone.") == 2
 
 
+def test_codexs_default_search_is_left_out_and_named_and_a_live_one_refused(scripted):
+    api, _, prompt = scripted
+    search = {"type": "web_search", "external_web_access": False}
+    response = api.post(RESPONSES, json={"input": "Hello", "tools": [search, TOOL]})
+    assert response.headers["x-ignored-fields"] == "tools.web_search"
+    assert TOOL["name"] in prompt() and "web_search" not in prompt()
+    live = {"input": "Hello", "tools": [search, search | {"external_web_access": True}]}
+    assert api.refusal(live, RESPONSES)["param"] == "tools[1].type"
+    api.refusal({"input": "Hello", "tools": [search], "tool_choice": "required"}, RESPONSES)
+
+
 def test_a_custom_tools_regex_is_enforced(api):
     tool = {"type": "custom", "name": "pick", "format": {"type": "grammar", "syntax": "regex", "definition": "[ab]{3}"}}
     [call] = whole(api, input="Hello", tools=[tool], tool_choice={"type": "custom", "name": "pick"})["output"]
@@ -80,9 +91,10 @@ def test_reasoning_that_comes_back_as_a_part_reaches_the_template(scripted, part
 
 def test_what_gateways_set_for_every_model_changes_nothing_on_one_that_does_not_reason(api):
     request = {"messages": EXAMPLE.messages(), "temperature": 0, "reasoning_effort": "high", "verbosity": "low"}
-    response = api.post(CHAT, json=request)
+    response = api.post(CHAT, json=request | {"text": {"verbosity": "low"}})
     assert response.json()["choices"][0]["message"]["content"] == EXAMPLE.answer
-    assert response.headers["x-ignored-fields"] == "reasoning_effort"
+    assert response.headers["x-ignored-fields"] == "text, reasoning_effort"
+    assert api.refusal(request | {"text": {"verbosity": "low", "format": {"type": "json_object"}}})["param"] == "text"
     assert whole(api, input="Hello", reasoning={"effort": "low"}, text={"verbosity": "high"}, max_output_tokens=1)
 
 

@@ -107,6 +107,29 @@ def test_an_agents_history_gives_the_prompt_of_the_same_chat(scripted):
     assert (prompt.token_ids, len(prompt.media)) == (backend.request.prompt.token_ids, 3)
 
 
+def change(kind, name):
+    return {"type": f"tool_{kind}", "tool": {"type": "tool_reference", "name": name}}
+
+
+def defining(tool):
+    return {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}}
+
+
+def test_the_model_sees_the_tools_that_additions_and_removals_leave(scripted):
+    _, client, backend = scripted
+    backend.text, backend.size = "Hm", 1000
+    kept, dropped, added = TOOL, TOOL | {"name": "tides"}, TOOL | {"name": "stars"}
+
+    def prompt(tools, *blocks):
+        messages = [*HELLO, {"role": "system", "content": list(blocks)}]
+        client.beta.messages.create(model="demo", max_tokens=9, messages=messages, tools=tools)
+        return backend.request.prompt.token_ids
+
+    changes = [change("removal", "weather"), change("removal", "tides"), change("addition", "weather")]
+    changes += [defining(added | {"description": "An earlier one."}), defining(added)]
+    assert prompt([kept, dropped], *changes) == prompt([kept, added]) != prompt([kept, dropped])
+
+
 def showing(*blocks):
     return {"system": "Hi", "messages": [{"role": "user", "content": [QUESTION, *blocks]}]}
 
@@ -120,6 +143,8 @@ def showing(*blocks):
         (showing({"type": "text", "text": "a " * 50_000}), "prompt is too long"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0] needs an input_schema"),
         ({"tools": [TOOL | {"input_schema": 5}]}, "tools[0].input_schema must be an object"),
+        (showing(change("removal", "weather")), "messages[0].content[1].tool.name must name a tool"),
+        (showing(defining(TOOL | {"input_schema": 5})), "content[1].tool.definition.input_schema must be an object"),
         ({"tool_choice": {"type": "all"}}, "tool_choice.type"),
     ],
 )

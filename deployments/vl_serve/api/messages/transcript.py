@@ -12,6 +12,7 @@ from vl_serve.api.messages.request import MessagesRequest
 from vl_serve.api.transcript import Transcript
 
 _Part = tuple[dict[str, Any], str]  # of a chat's message, with the field that it came from
+_Tool = tuple[dict[str, Any], str]  # a chat's function, likewise
 
 # Claude Code's note to Anthropic's billing. It changes with each request, so no prefix would ever be found cached.
 _BILLING_NOTE = "x-anthropic-billing-header"
@@ -26,6 +27,9 @@ class MessagesTranscript(Transcript):
         if not 0 < len(fields.messages) <= max_messages:
             raise RequestError(f"messages must hold from 1 to {max_messages} messages (max_messages).", "messages")
         self.origins |= {"stop": "stop_sequences", "response_format": "output_config.format"}
+        self._tools = [_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools or ())]
+        self._removed: set[str] = set()  # the names of tools that are no longer offered
+        self._positions = {function["name"]: index for index, (function, _) in enumerate(self._tools)}
         self._read_turn("system", fields.system or "", "system")
         for index, raw in enumerate(fields.messages):
             message = as_object(raw, param := f"messages[{index}]")
@@ -36,13 +40,13 @@ class MessagesTranscript(Transcript):
         last = self.messages[-1] if self.messages else {}
         if last.get("role") == "assistant" and not last["tool_calls"]:  # the start of the answer
             self.options.setdefault("continue_final_message", True)
-        self.options["tools"] = [self._tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools or ())]
+        self.options["tools"] = self._offered_tools()
         self.options |= _tool_choice(fields.tool_choice or {"type": "auto"})
 
     def _read_turn(self, role: str, content: Any, param: str) -> None:
         """Each tool's result becomes a message of its own, before the rest of the user's."""
         parts: list[_Part] = []
-        calls, thoughts, results = [], [], 0
+        calls, thoughts, unseen = [], [], 0  # the last counts blocks that are no part of this message
         for block, name in self._blocks(content, param):
             match block.get("type"), role:
                 case "thinking", "assistant":
@@ -53,14 +57,17 @@ class MessagesTranscript(Transcript):
                     calls.append(_call(block, name))
                 case "tool_result", "user":
                     self._read_result(block, name)
-                    results += 1
+                    unseen += 1
+                case "tool_addition" | "tool_removal", "system" | "user":
+                    self._change_tools(block, name)
+                    unseen += 1
                 case "text", "system" if str(block.get("text")).startswith(_BILLING_NOTE):
                     pass
                 case _:
                     parts += self._parts(block, name)
         if role == "assistant":
             self._add_parts({"role": role, "reasoning": "\n\n".join(thoughts), "tool_calls": calls}, parts, param)
-        elif parts or (role == "user" and not results):
+        elif parts or (role == "user" and not unseen):
             self._add_parts({"role": role}, parts, param)
 
     def _read_result(self, block: dict[str, Any], param: str) -> None:
@@ -127,18 +134,47 @@ class MessagesTranscript(Transcript):
                 raise RequestError(f"{param}.type must be base64 or url: this server stores no files.", f"{param}.type")
         return [({"type": "image" if kind == "image" else "file", "url": url}, param)]
 
-    def _tool(self, raw: Any, param: str) -> dict[str, Any]:
-        tool = as_object(raw, param)
-        if tool.get("type", "custom") != "custom" or "input_schema" not in tool:
-            message = f"{param} needs an input_schema: this server runs no tool itself, and knows none of Anthropic's."
-            raise RequestError(message, f"{param}.input_schema")
-        function: dict[str, Any] = {key: tool[key] for key in ("name", "description") if key in tool}
-        if examples := as_list(tool.get("input_examples", []), f"{param}.input_examples"):
-            shown = json.dumps(examples, ensure_ascii=False)
-            function["description"] = f"{function.get('description', '')}\n\nExamples of arguments: {shown}".lstrip()
-        function |= {"parameters": tool["input_schema"]} | ({"strict": True} if tool.get("strict") is True else {})
-        self.origins |= {f"{param}.function": param, f"{param}.function.parameters": f"{param}.input_schema"}
-        return {"type": "function", "function": function}
+    def _change_tools(self, block: dict[str, Any], param: str) -> None:
+        """A template has one list of tools, so the model sees those that are offered at the conversation's end."""
+        change, adds = as_object(block.get("tool"), param := f"{param}.tool"), block["type"] == "tool_addition"
+        if adds and change.get("type") == "tool_definition":
+            tool = _tool(change.get("definition"), f"{param}.definition")
+            position = self._positions.setdefault(name := tool[0]["name"], len(self._tools))
+            self._tools[position : position + 1] = [tool]
+        elif change.get("type") != "tool_reference":
+            raise RequestError(f"{param}.type must be tool_reference, or tool_definition to add one.", f"{param}.type")
+        elif (name := as_text(change.get("name"), f"{param}.name")) not in self._positions:
+            raise RequestError(f"{param}.name must name a tool in tools, or one added earlier.", f"{param}.name")
+        if adds:
+            self._removed.discard(name)
+        else:
+            self._removed.add(name)
+
+    def _offered_tools(self) -> list[dict[str, Any]]:
+        offered = [(function, param) for function, param in self._tools if function["name"] not in self._removed]
+        for index, (_, param) in enumerate(offered):
+            own = f"tools[{index}]"
+            self.origins |= {
+                own: param,
+                f"{own}.function": param,
+                f"{own}.function.parameters": f"{param}.input_schema",
+            }
+        return [{"type": "function", "function": function} for function, _ in offered]
+
+
+def _tool(raw: Any, param: str) -> _Tool:
+    tool = as_object(raw, param)
+    if tool.get("type", "custom") != "custom" or "input_schema" not in tool:
+        message = f"{param} needs an input_schema: this server runs no tool itself, and knows none of Anthropic's."
+        raise RequestError(message, f"{param}.input_schema")
+    function: dict[str, Any] = {"name": as_text(tool.get("name"), f"{param}.name")}
+    if "description" in tool:
+        function["description"] = tool["description"]
+    if examples := as_list(tool.get("input_examples", []), f"{param}.input_examples"):
+        shown = json.dumps(examples, ensure_ascii=False)
+        function["description"] = f"{function.get('description', '')}\n\nExamples of arguments: {shown}".lstrip()
+    function |= {"parameters": tool["input_schema"]} | ({"strict": True} if tool.get("strict") is True else {})
+    return function, param
 
 
 def _text(text: Any, param: str) -> list[_Part]:

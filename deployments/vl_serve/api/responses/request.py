@@ -22,6 +22,7 @@ from vl_serve.api.fields import (
     only,
 )
 from vl_serve.api.requests import ConversationRequest
+from vl_serve.api.responses.tools import is_offline_search
 
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 _STATELESS = "is not supported: this server stores nothing. Send the whole conversation in input"
@@ -91,6 +92,10 @@ class ResponsesRequest(ConversationRequest):
         if value < 1:
             raise ValueError("must be at least 1")
         return value
+
+    @property
+    def ignored_fields(self) -> list[str]:
+        return super().ignored_fields + (["tools.web_search"] if any(map(is_offline_search, self.tools or ())) else [])
 
     @property
     def alternatives(self) -> int | None:

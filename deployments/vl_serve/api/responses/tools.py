@@ -42,7 +42,7 @@ class Tools:
             tool = as_object(raw, param := f"tools[{index}]")
             if tool.get("type") == "namespace":
                 self._add_namespace(tool, param)
-            else:
+            elif not is_offline_search(tool):
                 self._add(tool, param)
 
     def choice(self, choice: str | dict[str, Any] | None) -> str | dict[str, Any] | None:
@@ -87,6 +87,11 @@ class Tools:
         self.names[name.joined] = name
         self.functions.append({"type": "function", "function": function})
         return function
+
+
+def is_offline_search(tool: dict[str, Any]) -> bool:
+    """Codex offers every model a search of OpenAI's cached pages unless it is told not to, and works without one."""
+    return tool.get("type") == "web_search" and tool.get("external_web_access") is False
 
 
 def custom_input(arguments: str) -> str:

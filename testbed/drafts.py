@@ -1,4 +1,8 @@
-"""A source of drafts that a test or a check scripts."""
+"""Drafts that a test or a check controls."""
+
+from vl_engine.scheduler.drafts.proposer import StepCost
+
+FREE = StepCost(step_s=1.0, token_s=0.0, wait_s=0.0)  # a draft's tokens cost nothing, as on a GPU with a small batch
 
 
 class ScriptedDrafts:
@@ -15,3 +19,9 @@ class ScriptedDrafts:
 
     def end(self, sequence, trusted):
         pass
+
+
+def free_drafts(harness):
+    """Whatever this machine's timings are."""
+    harness.core.planner._step_cost = lambda _: FREE
+    return harness

@@ -56,6 +56,7 @@ class RankProbe:
         self._replays = {"decoder": 0, "vision": 0}
         self._awaited_requests = 0
         core.planner.proposer = None  # random weights repeat themselves, so drafts would flatter every time
+        self._head, core.planner.head = core.planner.head, None
         core.step = partial(self._step, core.step)
         self.worker.model_runner.forward = partial(self._forward, self.worker.model_runner.forward)
         for kind, captured in zip(self._replays, self._graphs, strict=True):
@@ -77,6 +78,13 @@ class RankProbe:
     def use_graphs(self, on: bool) -> None:
         """Only for an engine of one rank."""
         self.worker.model_runner.graphs, self.worker.encoder_runner.graphs = self._graphs if on else (None, None)
+
+    def use_head(self, guesses: int | None) -> None:
+        """The MTP head makes so many guesses in every step, whatever they gain. None leaves it out."""
+        assert self._head
+        self.core.planner.head = None if guesses is None else self._head
+        self._head.length = guesses or 0
+        self._head.choose_length = lambda sequences, cost: guesses or 0
 
     def limit_step_tokens(self, tokens: int | None) -> None:
         """As --max-num-batched-tokens would. None restores the engine's own budget."""

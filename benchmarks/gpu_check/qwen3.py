@@ -2,6 +2,7 @@
 
 import statistics
 import tempfile
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,9 @@ def check_parity(folder: str, size: Size, dtypes: tuple[str, ...] = ("float32", 
                 yield f"{dtype}_{name}_against_transformers", result | {"replays": replays}
 
 
-def measure_full_size(model: str, folder: str, size: Size, image: tuple[int, int]) -> Results:
+def measure_full_size(
+    model: str, folder: str, size: Size, image: tuple[int, int], more: Callable[[ProbedLLM], Results] | None = None
+) -> Results:
     """`image` is in rows and columns of patches. The context is cut, as a prompt of full length is run."""
     context = size.model.max_positions
     # An image may take half of it, which at full size is Qwen3's own limit.
@@ -77,3 +80,4 @@ def measure_full_size(model: str, folder: str, size: Size, image: tuple[int, int
         yield f"{model}/time_per_token", {"seconds": time_per_token(llm, size.single)}
         firsts = [next(llm.updates([llm.image(*image)], 1))[0] for _ in range(1 + REPEATS)]
         yield f"{model}/image_first_token", {"seconds": statistics.median(firsts[1:])}
+        yield from ((f"{model}/{name}", result) for name, result in (more(llm) if more else ()))

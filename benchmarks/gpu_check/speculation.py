@@ -27,14 +27,14 @@ def run(size: Size) -> Results:
         prompts = [llm.text(20 + index) for index in range(streams)]
         plain, steps = _run(llm, prompts, output)
         futures = {len(each.token_ids): future for each, future in zip(prompts, tokens(plain), strict=True)}
-        seconds = {0: _step_seconds(steps, streams)}
+        seconds = {0: step_seconds(steps, streams)}
         for length in DRAFT_TOKENS:
             llm.in_rank(script_drafts, futures, length)
             result, steps = _compare(llm, prompts, plain)
             drafted = [step for step in steps if step.load.decodes > streams]
             result["ok"] &= bool(drafted) and all(step.replayed for step in drafted)
             result["ok"] &= result["accepted"] > 0 or result["parted_at_a_tie"] == streams
-            seconds[length] = _step_seconds(steps, streams * (1 + length))
+            seconds[length] = step_seconds(steps, streams * (1 + length))
             yield f"{streams}_streams/drafts_of_{length}", result
         llm.in_rank(stop_drafts)
         yield f"{streams}_streams/step_time", {"seconds_by_draft_tokens": seconds}
@@ -96,7 +96,7 @@ def _compare(llm: ProbedLLM, prompts: list[Prompt], plain: list[TokenSteps]) -> 
     return equal_but_for_ties(answers, plain, llm.info.dtype) | counts, steps
 
 
-def _step_seconds(steps: list[LoggedStep], decodes: int) -> float:
+def step_seconds(steps: list[LoggedStep], decodes: int) -> float:
     """From one launch to the next, so it includes the device's wait for the host."""
     pairs = (pair for pair in pairwise(steps) if pair[0].load == (decodes, decodes))
     return statistics.median(later.launched_at - earlier.launched_at for earlier, later in pairs)

@@ -45,5 +45,5 @@ STAGES = {
     "qwen3": CheckStage("models", 200),
     "pooling": CheckStage("models", 150),
     "experts": CheckStage("experts", 300),
-    "qwen3_5": CheckStage("hybrids", 300),
+    "qwen3_5": CheckStage("hybrids", 340),
 }

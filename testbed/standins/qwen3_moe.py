@@ -73,12 +73,12 @@ def one_by_one(fused):
     return {f"{name}.weight": each for name, each in matrices_of(fused).items()}
 
 
-def fuse(matrices, suffix=""):
+def fuse(matrices, suffix="", experts=EXPERTS):
     """The inverse of `matrices_of`, for the tensors whose names end in `suffix`."""
     fused = {}
     for layer in {name.partition(".experts.")[0] + ".experts" for name in matrices}:
         gate, up, down = (
-            torch.stack([matrices[f"{layer}.{index}.{part}_proj{suffix}"] for index in range(EXPERTS)])
+            torch.stack([matrices[f"{layer}.{index}.{part}_proj{suffix}"] for index in range(experts)])
             for part in ("gate", "up", "down")
         )
         fused |= {f"{layer}.gate_up_proj": torch.cat([gate, up], 1), f"{layer}.down_proj": down}

@@ -6,8 +6,9 @@ from testbed.standins.checkpoints import cached
 from testbed.standins.qwen3_5 import cached_hybrid, rewritten
 
 
-def cached_right_head():
-    return cached(right_head, base=str(cached_hybrid(mtp=True, experts=False)), source=Path(__file__).read_text())
+def cached_right_head(**options):
+    base = cached_hybrid(mtp=True, experts=False, **options)
+    return cached(right_head, base=str(base), source=Path(__file__).read_text())
 
 
 def right_head(folder, base, source=None):

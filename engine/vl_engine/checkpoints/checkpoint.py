@@ -97,7 +97,7 @@ class Checkpoint:
         folders = checkpoint.folder, checkpoint.tokenizer_folder
         name = checkpoint.adapter.config.base if checkpoint.adapter else settings.model
         if pooling := find_pooling(settings.but(model=name), checkpoint.config, checkpoint.raw_config, *folders):
-            checkpoint.config = dataclasses.replace(checkpoint.config, pooling=pooling)
+            checkpoint.config = dataclasses.replace(checkpoint.config, pooling=pooling, mtp=False)
             checkpoint.family = family_of(checkpoint.config)
         checkpoint._generation_overrides = settings.override_generation_config
         if max(settings.override_generation_config.get("eos_token_id") or [0]) >= checkpoint.config.vocab_size:

@@ -28,6 +28,8 @@ def working_bytes(model: VisionLanguageModel, limits: EngineLimits, graphs: bool
     peak = max(encoder_peak_bytes(model, limits), resting + max(prefill, sampling, scoring))
     lasting = sampler_state + limits.embedding_bytes + collective_buffer_bytes(model, limits)
     lasting += limits.max_logits * model.decoder.journal_row_bytes(dtype)
+    if model.decoder.mtp:  # its input and its output
+        lasting += 2 * decode_buckets(limits)[-1] * model.config.width * dtype.itemsize
     return peak + lasting + adapter_bytes(model, limits) + (_graph_bytes(model, limits) if graphs else 0)
 
 
@@ -91,7 +93,9 @@ def _graph_bytes(model: VisionLanguageModel, limits: EngineLimits) -> int:
     dtype, decodes, mixed = _dtype(limits), decode_buckets(limits), mixed_buckets(limits)
     tokens, patches = max([*decodes, *(size for size, _ in mixed)]), vision_buckets(limits)
     pool = model.decoder.peak_bytes(tokens, dtype) + model.vision.peak_bytes(patches[-1], dtype)
-    rows = tokens + sum(decodes) + sum(count + CHUNKS_IN_A_GRAPH for _, count in mixed)
+    # The MTP head reads the hidden state of every token.
+    outputs = (size if model.decoder.mtp else count + CHUNKS_IN_A_GRAPH for size, count in mixed)
+    rows = tokens + sum(decodes) + sum(outputs)
     rows *= 2 if limits.adapter_slots else 1  # steps with adapters have graphs of their own
     rows += sum(patches) // model.config.vision.token_patches
     return pool + model.vision.resting_bytes(patches[-1], dtype) + rows * limits.embedding_token_bytes

@@ -72,6 +72,11 @@ class StepInputs:
     states: StateInputs | None = None
     head: HeadInputs | None = None
 
+    @property
+    def has_drafts_to_settle(self) -> bool:
+        """Whether the step has states to roll back, or an MTP head to run, once its tokens are sampled."""
+        return bool(self.head or (self.states and self.states.tentative.any()))
+
     def run_starts(self) -> np.ndarray:
         """[decodes]: for each, the row of its sequence's first decode. Those after that are its draft."""
         rows = np.arange(self.num_decodes)

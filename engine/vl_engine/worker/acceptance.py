@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vl_engine.layers.device import HostDeviceCopier
 from vl_engine.protocol.step import StepInputs
 from vl_engine.worker.sampling.sampler import SamplerOutput
 
@@ -23,11 +22,10 @@ def drafted_rows(inputs: StepInputs, drafts: Mapping[int, Sequence[int]], sample
     return rows
 
 
-def kept_rows(inputs: StepInputs, drafted: np.ndarray, tokens: Tensor, copier: HostDeviceCopier) -> Tensor:
-    """[decodes]: at each sequence's first row, how many of its rows stand. `OutputProcessor` counts the same."""
-    run_starts = inputs.run_starts()
-    starts, guesses, depths = copier.upload(run_starts, drafted, np.arange(len(drafted)) - run_starts)
-    wrong = ((guesses == _VOID) | (depths.bool() & (guesses != tokens[: len(drafted)].roll(1)))).long()
+def kept_rows(run_starts: Tensor, drafted: Tensor, sampled: Tensor) -> Tensor:
+    """At each sequence's first row, how many of its rows stand. `OutputProcessor` counts the same. All: [decodes]"""
+    is_draft = run_starts != torch.arange(len(run_starts), device=run_starts.device)
+    wrong = ((drafted == _VOID) | (is_draft & (drafted != sampled.roll(1)))).long()
     wrong_so_far = wrong.cumsum(0)
-    stands = wrong_so_far == (wrong_so_far - wrong).index_select(0, starts)
-    return torch.zeros_like(wrong).index_add_(0, starts, stands.long())
+    stands = wrong_so_far == (wrong_so_far - wrong).index_select(0, run_starts)
+    return torch.zeros_like(wrong).index_add_(0, run_starts, stands.long())

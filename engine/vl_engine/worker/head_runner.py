@@ -1,30 +1,35 @@
 """Runs one rank's share of the MTP head at the end of a step, and feeds its guesses to the next without the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vl_engine.checkpoints.loader import VisionLanguageModel
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.layers.forward_batch import ForwardBatch
-from vl_engine.planning.buckets import most_rows
+from vl_engine.layers.kv_cache import KVCache
+from vl_engine.planning.buckets import decode_buckets, most_rows
 from vl_engine.planning.limits import EngineLimits
 from vl_engine.protocol.prefix import ANSWER_CHECKPOINT_TOKENS, PAGE_SIZE
-from vl_engine.protocol.step import MAX_HEAD_TOKENS, ON_DEVICE, StepInputs
+from vl_engine.protocol.step import MAX_HEAD_TOKENS, ON_DEVICE, HeadInputs, StepInputs
 from vl_engine.worker.collective_buffer import CollectiveBuffer
-from vl_engine.worker.input_layout import InputViews, StepShape
+from vl_engine.worker.draft_layout import DraftViews
+from vl_engine.worker.graphs import Capture
+from vl_engine.worker.input_layout import InputViews, StepShape, aligned_parts, aligned_size
 from vl_kernels import PagedBatch, StateBatch
 
 T = TypeVar("T")
 
 
 class HeadRunner:
-    """`last_tokens` and `page_table` are the model runner's."""
+    """`last_tokens` and `page_table` are the model runner's. The first has a spare slot at its end, for padding."""
 
     def __init__(
         self,
@@ -33,15 +38,24 @@ class HeadRunner:
         buffer: CollectiveBuffer,
         last_tokens: Tensor,
         page_table: Tensor,
+        kv_cache: Callable[[], KVCache],
     ) -> None:
         assert model.decoder.mtp
         self._model, self._head, self._buffer = model, model.decoder.mtp, buffer
-        self._last_tokens, self._page_table = last_tokens, page_table
+        self._last_tokens, self._page_table, self._kv_cache = last_tokens, page_table, kv_cache
         # By batch slot: its latest guesses, and how many tokens of its latest draft were wrong.
         self._guesses = last_tokens.new_zeros((limits.max_seqs, MAX_HEAD_TOKENS))
         self._rejected = torch.zeros_like(last_tokens)
         # For each decode: which of those guesses is its token, counted from 1; and whether it lags. Graphs read them.
         self._rows = last_tokens.new_zeros((most_rows(limits), 2))
+        # For each sampled sequence, from one pass to the next. A row of zeros is padding.
+        most = max(decode_buckets(limits)[-1], limits.max_seqs)
+        sizes = [most] * 4 + [3 * most]
+        self._sequences = last_tokens.new_zeros(aligned_size(sizes))
+        self._slots, self._lengths, self._capacities, self._latest, positions = aligned_parts(self._sequences, sizes)
+        self._positions = positions.view(-1, 3)
+        self._hidden = last_tokens.new_zeros((most, model.config.width), dtype=model.dtype)
+        self._replays: dict[int, Callable[[], object]] = {}  # of `_next_pass`, by its rows
         self._fitted = True
 
     def write(self, inputs: StepInputs, shape: StepShape) -> None:
@@ -64,26 +78,105 @@ class HeadRunner:
         if states:
             states.saves[:decodes].masked_fill_(lagging & (lengths % ANSWER_CHECKPOINT_TOKENS != 0), -1)
 
-    def run(
-        self, inputs: StepInputs, hidden: Tensor, tokens: Tensor, batch: ForwardBatch | None, kept: Tensor
+    def capture_graphs(self, capture: Capture, buckets: list[int]) -> None:
+        enough = next((size for size in buckets if size >= len(self._page_table)), buckets[-1])
+        self._sequences.zero_()
+        for size in (size for size in reversed(buckets) if size <= enough):
+            self._replays[size] = capture(partial(self._next_pass, size))
+
+    def drop_graphs(self) -> None:
+        self._replays = {}
+
+    @contextmanager
+    def without_replays(self) -> Iterator[None]:
+        """See `DraftRunner.without_replays`."""
+        replays, self._replays = self._replays, {size: partial(self._next_pass, size) for size in self._replays}
+        yield
+        self._replays = replays
+
+    def trace(self) -> list[Tensor]:
+        """For the self-test: the first sequence's hidden state, and its next one if the guess is token 1."""
+        before = self._hidden[:1].clone()
+        self._latest.fill_(1)
+        self._advance(1, graphs=True)
+        return [before, self._hidden[:1].clone()]
+
+    def guess(
+        self, inputs: HeadInputs, start: Callable[[], object], tokens: int, output_rows: int, graphs: bool
     ) -> list[Tensor] | None:
-        """Fills the head's KV for all the step's tokens. Returns the host's copy of any guesses, [sampled, guesses].
+        """`start` runs `first_pass` on so many tokens. Returns the host's copy of any guesses, [sampled, guesses].
 
-        If memory runs out, or had when `batch` was made, it joins every collective and returns None.
+        If memory runs out, it joins every collective and returns None.
         """
-        assert inputs.head
-        self._fitted, rows = batch is not None, len(inputs.head.capacities)
-        count = inputs.head.guesses if rows else 0
-        sizes = self._head.all_reduce_sizes(len(inputs.kv_slots), rows if count else 1)
-        self._attempt(partial(self._first_pass, inputs, batch, hidden, tokens, kept, bool(count)), sizes)
+        self._fitted, rows = True, len(inputs.capacities)
+        count = inputs.guesses if rows else 0
+        self._attempt(start, self._head.all_reduce_sizes(tokens, output_rows))
         for depth in range(count):
-            self._guess(depth, rows)
-            if depth + 1 < count:
-                self._attempt(partial(self._next_pass, depth), self._head.all_reduce_sizes(rows, rows))
-        return self._attempt(partial(self._download, count), [])
+            if depth:
+                self._advance(rows, graphs)
+            self._choose(depth, rows)
+        return self._attempt(partial(self._download, rows, count), [])
 
-    def _download(self, count: int) -> list[Tensor]:
-        return self._model.copier.download(self._guesses[:, :count].index_select(0, self._slots)) if count else []
+    def first_pass(
+        self, batch: ForwardBatch, hidden: Tensor, views: DraftViews, sampled: Tensor, kept: Tensor, rows: int
+    ) -> None:
+        """Fills the head's KV for all the step's tokens, and keeps its output for each sequence's last that stands."""
+        standing = F.pad(kept, (0, len(sampled)), value=1).index_select(0, views.first_logits)
+        accepted = (standing.minimum(views.logits) - 1).clamp_(min=0)
+        self._last_tokens.scatter_(0, views.batch_slots, sampled.index_select(0, views.first_logits + accepted))
+        self._rejected.scatter_(0, views.batch_slots, views.logits - 1 - accepted)
+        next_ids = sampled.index_select(0, (-1 - views.next_ids).clamp_(min=0))
+        next_ids = torch.where(views.next_ids < 0, next_ids, views.next_ids)
+
+        last, entries = (views.first_token + accepted)[:rows], (views.first_entry + accepted)[:rows]
+        self._sequences.zero_()
+        self._slots[:rows].copy_(views.batch_slots[:rows].clamp(max=len(self._page_table) - 1))
+        self._capacities[:rows].copy_(views.capacities[:rows])
+        self._lengths[:rows].copy_(batch.attention.seq_lens.index_select(0, entries))
+        self._positions[:rows].copy_(batch.positions.index_select(0, last))
+        batch = replace(batch, input_ids=next_ids, logits_indices=last, logits_attention=self._attention(rows))
+        self._hidden[:rows].copy_(self._head(batch, hidden))
+
+    def _advance(self, rows: int, graphs: bool) -> None:
+        """Takes the first so many sequences through their latest guess."""
+        size = min((size for size in self._replays if graphs and size >= rows), default=0)
+        run = self._replays[size] if size else partial(self._next_pass, rows)
+        self._attempt(run, self._head.all_reduce_sizes(size or rows, size or rows))
+
+    def _next_pass(self, rows: int) -> None:
+        """What a graph captures. A guess that has no page is not cached, which makes only the later guesses worse."""
+        lengths, attention = self._lengths[:rows].add_(1), self._attention(rows)
+        kv_slots = self._kv_slots(self._slots[:rows], attention.seq_lens).masked_fill_(lengths > attention.seq_lens, -1)
+        batch = ForwardBatch(self._latest[:rows], self._positions[:rows].add_(1), kv_slots, self._kv_cache(), attention)
+        self._hidden[:rows].copy_(self._head(batch, self._hidden[:rows]))
+
+    def _attention(self, rows: int) -> PagedBatch:
+        table = self._page_table.index_select(0, self._slots[:rows])
+        lengths = self._lengths[:rows].minimum(self._capacities[:rows])
+        return PagedBatch(table, lengths, torch.arange(rows + 1, device=table.device), rows, 0)
+
+    def _choose(self, depth: int, rows: int) -> None:
+        """Each rank finds the best of its own token ids, and one small gather settles it."""
+        group, lm_head = self._model.group, self._model.decoder.lm_head
+        first_id = group.tp.rank * lm_head.shard_size
+        own_ids = self._model.config.vocab_size - first_id
+        best = self._attempt(lambda: lm_head(self._hidden[:rows])[:, :own_ids].max(1), [])
+        chosen = best.indices if best else None
+        if group.tp.size > 1:
+            offers = self._buffer.view((group.tp.size, 2, rows), torch.float32)  # which holds any token id exactly
+            values, ids = offers[group.tp.rank].zero_()
+            if best:
+                values.copy_(best.values)
+                ids.copy_(best.indices).add_(first_id)
+            group.all_gather(offers)
+            chosen = self._attempt(lambda: offers[:, 1].gather(0, offers[:, 0].argmax(0, keepdim=True))[0].long(), [])
+        if chosen is not None:
+            self._guesses[:, depth].scatter_(0, self._slots[:rows], self._latest[:rows].copy_(chosen))
+
+    def _download(self, rows: int, count: int) -> list[Tensor]:
+        if not count:
+            return []
+        return self._model.copier.download(self._guesses[:, :count].index_select(0, self._slots[:rows]))
 
     def _attempt(self, run: Callable[[], T], all_reduce_sizes: list[int]) -> T | None:
         """Runs it unless memory has run out. The rank joins the all-reduces either way."""
@@ -93,74 +186,6 @@ class HeadRunner:
             self._fitted = False
             self._buffer.join_all_reduces(group, all_reduce_sizes[group.all_reduces - before :], self._model.dtype)
         return results[0] if results else None
-
-    def _first_pass(
-        self,
-        inputs: StepInputs,
-        batch: ForwardBatch | None,
-        hidden: Tensor,
-        tokens: Tensor,
-        kept: Tensor,
-        guesses: bool,
-    ) -> None:
-        """Notes where each sampled sequence stands, and keeps the head's output for the last row that stands."""
-        assert inputs.head and batch
-        decodes, indices = inputs.num_decodes, inputs.logits_indices
-        # For each sampled sequence: its first row of logits, and how many it has.
-        firsts = np.append(np.unique(inputs.run_starts()), np.arange(decodes, len(indices)))
-        owners = np.searchsorted(inputs.query_starts, indices[firsts], side="right") - 1
-        host = firsts, np.diff(firsts, append=len(indices)), indices[firsts], owners, inputs.batch_slots[owners]
-        first, counts, first_token, owner, self._slots, self._capacities, next_ids = self._model.copier.upload(
-            *host, inputs.head.capacities, inputs.head.next_ids
-        )
-        last, lengths, table = first_token.new_zeros(1), first_token.new_zeros(1), batch.attention.page_table[:1]
-        if len(firsts):
-            accepted = (torch.cat([kept, kept.new_ones(len(indices) - decodes)]).index_select(0, first) - 1).clamp_(
-                min=0
-            )
-            self._last_tokens.scatter_(0, self._slots, tokens.index_select(0, first + accepted))
-            self._rejected.scatter_(0, self._slots, counts - 1 - accepted)
-            next_ids = torch.where(next_ids < 0, tokens.index_select(0, (-1 - next_ids).clamp_(min=0)), next_ids)
-        if guesses:  # otherwise one row of padding goes through the layer
-            last, lengths = first_token + accepted, batch.attention.seq_lens.index_select(0, owner + accepted)
-            table = self._page_table.index_select(0, self._slots)
-        attention = PagedBatch(table, lengths, torch.arange(len(last) + 1, device=last.device), len(last), 0)
-        batch = replace(batch, input_ids=next_ids, logits_indices=last, logits_attention=attention)
-        self._hidden = self._head(batch, hidden[: len(next_ids)])
-        self._batch = ForwardBatch(last, batch.positions.index_select(0, last), last, batch.kv_cache, attention)
-
-    def _next_pass(self, depth: int) -> None:
-        """A guess that has no page is not cached. That makes the later ones worse, and nothing else."""
-        before, slots = self._batch, self._slots
-        lengths = before.attention.seq_lens + 1
-        fitting = lengths.minimum(self._capacities)
-        self._batch = replace(
-            before,
-            input_ids=self._guesses[:, depth].index_select(0, slots),
-            positions=before.positions + 1,
-            kv_slots=self._kv_slots(slots, fitting).masked_fill_(lengths > fitting, -1),
-            attention=replace(before.attention, seq_lens=fitting),
-        )
-        self._hidden = self._head(self._batch, self._hidden)
-
-    def _guess(self, depth: int, rows: int) -> None:
-        """Each rank finds the best of its own token ids, and one small gather settles it."""
-        group, lm_head = self._model.group, self._model.decoder.lm_head
-        first_id = group.tp.rank * lm_head.shard_size
-        best = self._attempt(lambda: lm_head(self._hidden)[:, : self._model.config.vocab_size - first_id].max(1), [])
-        if group.tp.size == 1:
-            if best:
-                self._guesses[:, depth].scatter_(0, self._slots, best.indices)
-            return
-        offers = self._buffer.view((group.tp.size, 2, rows), torch.float32)  # which holds any token id exactly
-        values, ids = offers[group.tp.rank].zero_()
-        if best:
-            values.copy_(best.values)
-            ids.copy_(best.indices).add_(first_id)
-        group.all_gather(offers)
-        chosen = self._attempt(lambda: offers[:, 1].gather(0, offers[:, 0].argmax(0, keepdim=True))[0].long(), [])
-        if chosen is not None:
-            self._guesses[:, depth].scatter_(0, self._slots, chosen)
 
     def _kv_slots(self, batch_slots: Tensor, lengths: Tensor) -> Tensor:
         """Of the last token of sequences of these lengths."""

@@ -15,9 +15,9 @@ from vl_engine.planning.limits import EngineLimits
 from vl_engine.planning.sampler_memory import LOGPROB_CHUNK_ROWS, scored_rows
 from vl_engine.protocol.prefix import pages_for
 from vl_engine.protocol.step import ScoredTokens, StepInputs
-from vl_engine.worker.acceptance import kept_rows
 from vl_engine.worker.adapter_runner import AdapterRunner
 from vl_engine.worker.collective_buffer import CollectiveBuffer
+from vl_engine.worker.draft_runner import DecodedStep, DraftRunner
 from vl_engine.worker.graphs import Capture, DecoderGraphs
 from vl_engine.worker.head_runner import HeadRunner
 from vl_engine.worker.input_layout import StepShape, add_sharing, lay_out, split
@@ -31,7 +31,7 @@ from vl_kernels.sharing import FIELDS
 class ModelRunner:
     """For each step, every rank calls `forward` and then, if the step has logits, `keep_sampled`.
 
-    If the step has states to roll back or an MTP head to run, `settle_drafts` follows.
+    If the step `has_drafts_to_settle`, `settle_drafts` follows.
     """
 
     def __init__(
@@ -49,7 +49,8 @@ class ModelRunner:
         shape = (limits.max_seqs, pages_for(limits.max_model_len))
         self._page_table = torch.zeros(shape, dtype=torch.int32, device=device)
         self._prefixes = SharedPrefixes(*shape)
-        self._last_tokens = torch.zeros(limits.max_seqs, dtype=torch.int64, device=device)  # by batch slot
+        # By batch slot, and one more for padding to write to.
+        self._last_tokens = torch.zeros(limits.max_seqs + 1, dtype=torch.int64, device=device)
         self._broadcast = self._last_tokens.new_zeros(limits.max_logits)
         self._logits: Tensor | None = None  # [ranks, rows, vocabulary shard]
         self._sampled_slots: Tensor | None = None  # the batch slot of each row
@@ -57,11 +58,14 @@ class ModelRunner:
         self._adapters = adapters
         self.graphs: DecoderGraphs | None = None
         self.adapter_graphs: DecoderGraphs | None = None  # so that a step with no adapter launches no LoRA kernel
-        self._head = (
-            HeadRunner(model, limits, buffer, self._last_tokens, self._page_table) if model.decoder.mtp else None
-        )
-        self._hidden: Tensor | None = None  # of all the step's tokens, for the head
+        self._head: HeadRunner | None = None
+        if model.decoder.mtp:
+            self._head = HeadRunner(model, limits, buffer, self._last_tokens, self._page_table, lambda: self.kv_cache)
         self.states = StateRunner(model, limits, state_slots) if model.decoder.state_specs else None
+        self.drafts: DraftRunner | None = None
+        if (self.states or self._head) and not model.config.pooling:
+            self.drafts = DraftRunner(model, limits, self._head, self._forward_batch)
+        self._decoded: DecodedStep | None = None  # the latest step, if `settle_drafts` is to follow
         # Last of all, so that the allocator leaves no gaps around it.
         self.kv_cache = KVCache(model.decoder.cache_specs(KVSpec), pages, model.dtype, device)
 
@@ -72,6 +76,13 @@ class ModelRunner:
             self._adapter_slots = torch.full((most,), -1, device=self._copier.device)
             run = partial(self.run_decoder, adapter_slots=self._adapter_slots)
             self.adapter_graphs = DecoderGraphs(run, self._model, self._limits, capture, "mixed" in kinds)
+        if self.drafts:
+            self.drafts.capture_graphs(capture, self.graphs.decode_shapes)
+
+    def drop_graphs(self) -> None:
+        self.graphs = self.adapter_graphs = None
+        if self.drafts:
+            self.drafts.drop_graphs()
 
     def forward(self, inputs: StepInputs) -> bool:
         """Returns False if memory ran out. The rank has then still joined every collective of the step."""
@@ -80,13 +91,12 @@ class ModelRunner:
         graphs = self.graphs if inputs.adapter_slots is None else self.adapter_graphs
         padded = graphs.shape_for(exact) if graphs and not inputs.scored else None
         shape, all_reduces = padded or exact, group.all_reduces
-        self._logits, self._sampled_slots, self._prompt_logprobs = None, None, []
+        self._logits, self._sampled_slots, self._decoded, self._prompt_logprobs = None, None, None, []
         hidden = unless_out_of_memory(lambda: self.replay(inputs, shape) if padded else self.run_eagerly(inputs, shape))
         if hidden is None:
             last_layer_tokens = shape.tokens if inputs.scored or self._head else shape.logits or shape.tokens
             sizes = decoder.all_reduce_sizes(shape.tokens, last_layer_tokens)
             self._buffer.join_all_reduces(group, sizes[group.all_reduces - all_reduces :], self._model.dtype)
-        self._hidden = hidden if inputs.head else None
         if inputs.scored:
             hidden = self._score(hidden, inputs.scored, inputs)
         elif self._head and shape.chunks and rows and hidden is not None:
@@ -119,25 +129,11 @@ class ModelRunner:
             self._last_tokens.scatter_(0, self._sampled_slots[:rows], tokens)
         return tokens
 
-    def settle_drafts(self, inputs: StepInputs, drafted: np.ndarray, tokens: Tensor | None) -> list[Tensor] | None:
-        """Advances the states by the rows that stand, and runs the head. Returns as `HeadRunner.run` does."""
-        hidden, self._hidden = self._hidden, None
-        sampled = self._broadcast[:0] if tokens is None else tokens
-
-        def replay() -> tuple[ForwardBatch, Tensor]:
-            shape, kept = StepShape.of(inputs), kept_rows(inputs, drafted, sampled, self._copier)
-            self._write_slots(inputs, shape)
-            batch = self._forward_batch(
-                self._copier.upload(lay_out(inputs, shape))[0], shape, None, inputs, None, False
-            )
-            if inputs.states and batch.state_cache and batch.states and inputs.states.tentative.any():
-                self._model.decoder.replay(batch.state_cache, batch.states, kept)
-            return batch, kept
-
-        replayed = unless_out_of_memory(replay)
-        if self._head and hidden is not None:
-            return self._head.run(inputs, hidden, sampled, *replayed or (None, sampled))
-        return [] if replayed else None
+    def settle_drafts(self, drafted: np.ndarray, tokens: Tensor | None) -> list[Tensor] | None:
+        """Advances the states by the rows that stand, and runs the head. Returns as `DraftRunner.settle` does."""
+        step, self._decoded = self._decoded, None
+        assert self.drafts and step
+        return self.drafts.settle(step, drafted, tokens)
 
     def _gather_logits(self, hidden: Tensor | None, inputs: StepInputs, indices: np.ndarray) -> Tensor | None:
         """[ranks, rows, vocabulary shard], or None if memory has run out. The rank joins the collective either way.
@@ -210,21 +206,22 @@ class ModelRunner:
         may_share: bool = True,
     ) -> Tensor:
         """Without `eager` this is what a graph captures, and so may depend on nothing but the shape and tensors."""
-        return self._model.decoder(self._forward_batch(flat, shape, media, eager, adapter_slots, may_share))
+        if self._head:
+            views = split(flat, shape)
+            self._head.correct(views, shape.decodes, self.states and self.states.batch(shape, views.query_starts))
+        return self._model.decoder(self._forward_batch(flat, shape, eager, media, adapter_slots, may_share))
 
     def _forward_batch(
         self,
         flat: Tensor,
         shape: StepShape,
-        media: Tensor | None,
         eager: StepInputs | None,
-        adapter_slots: Tensor | None,
-        may_share: bool,
+        media: Tensor | None = None,
+        adapter_slots: Tensor | None = None,
+        may_share: bool = False,
     ) -> ForwardBatch:
         views, table, chunks = split(flat, shape), self._page_table, None
         states = self.states.batch(shape, views.query_starts) if self.states else None
-        if self._head:
-            self._head.correct(views, shape.decodes, states)
         if eager:
             table = table[:, : pages_for(int(eager.seq_lens.max()))]
             query_lens, seq_lens = np.diff(eager.query_starts[shape.decodes :]), eager.seq_lens[shape.decodes :]
@@ -279,9 +276,10 @@ class ModelRunner:
         if inputs.placements:
             any_embedding = self._embeddings[inputs.placements[0].key]
             media = self._place_media(inputs, any_embedding.new_empty((shape.tokens, *any_embedding.shape[1:])))
-        self._note_sampled_slots(flat, shape)
         eager = inputs if shape == StepShape.of(inputs) else None
-        return self.run_decoder(flat, shape, media, eager, self._upload_adapter_slots(inputs, shape), shares)
+        hidden = self.run_decoder(flat, shape, media, eager, self._upload_adapter_slots(inputs, shape), shares)
+        self._note_step(inputs, shape, flat, hidden, replayed=False)
+        return hidden
 
     def replay(self, inputs: StepInputs, shape: StepShape) -> Tensor:
         graphs = self.graphs
@@ -295,7 +293,7 @@ class ModelRunner:
         laid_out = lay_out(inputs, shape)
         add_sharing(laid_out, inputs, shape, self._prefixes)
         hidden = graphs.replay(laid_out, shape)
-        self._note_sampled_slots(graphs.inputs, shape)
+        self._note_step(inputs, shape, graphs.inputs, hidden, replayed=True)
         return hidden
 
     def _upload_adapter_slots(self, inputs: StepInputs, shape: StepShape) -> Tensor | None:
@@ -308,6 +306,8 @@ class ModelRunner:
             media[target : target + count] = self._embeddings[key][source : source + count]
         return media
 
-    def _note_sampled_slots(self, flat: Tensor, shape: StepShape) -> None:
+    def _note_step(self, inputs: StepInputs, shape: StepShape, flat: Tensor, hidden: Tensor, replayed: bool) -> None:
+        if inputs.has_drafts_to_settle:
+            self._decoded = DecodedStep(inputs, shape, flat, hidden if inputs.head else None, replayed)
         # The batch slots come first in the layout, and splitting a tensor costs an operator for each part.
         self._sampled_slots = split(flat, shape).logits_batch_slots if shape.chunks else flat[: shape.decodes]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from vl_engine.errors import StartupError
 from vl_engine.layers.device import unless_out_of_memory
 from vl_engine.protocol.prefix import PAGE_SIZE
 from vl_engine.protocol.startup import CandidateCrashed
-from vl_engine.protocol.step import ZERO_STATE, MediaPlacement, StateInputs, StepInputs
+from vl_engine.protocol.step import ZERO_STATE, HeadInputs, MediaPlacement, StateInputs, StepInputs
 from vl_engine.worker.graphs import Capture
 from vl_engine.worker.input_layout import StepShape
 from vl_engine.worker.startup_channel import StartupChannel
@@ -130,10 +131,34 @@ def _decoder_errors(worker: Worker) -> Iterator[tuple[str, float]]:
     for kind, shapes, step in steps:
         for shape in dict.fromkeys(shapes[:1] + shapes[-1:]):
             inputs = dataclasses.replace(step, positions=step.positions + shape.tokens)  # new keys for the cache
-            replayed = runner.replay(inputs, shape)[: len(inputs.logits_indices)].clone()
+            rows = len(inputs.kv_slots if model.decoder.mtp else inputs.logits_indices)  # the head needs every token's
+            replayed = runner.replay(inputs, shape)[:rows].clone()
             eager = runner.run_eagerly(inputs, shape)[: len(replayed)]
             yield f"a {kind} of {shape.tokens} tokens", _error(replayed, eager)
     worker.encoder_runner.drop([_IMAGE])
+    yield from _draft_errors(worker, _made_up_step([(*last, 4, 5), (*last, 5, 6)], decodes=2), graphs.decode_shapes)
+
+
+def _draft_errors(worker: Worker, step: StepInputs, shapes: list[StepShape]) -> Iterator[tuple[str, float]]:
+    """`step` has a draft of one token, which turns out wrong. The graphs settle it, and then what they captured."""
+    runner, drafts = worker.model_runner, worker.model_runner.drafts
+    shapes = [shape for shape in shapes if shape.decodes >= step.num_decodes]
+    if not (drafts and runner.states and step.states and shapes):
+        return
+    head = HeadInputs(np.zeros(2, bool), np.array([-1, -2]), np.array([PAGE_SIZE]), guesses=1) if drafts.head else None
+    states = step.states._replace(tentative=np.ones(2, bool))
+    step = dataclasses.replace(step, decode_token_ids=np.array([1, 2]), states=states, head=head)
+    (sampled,), written = worker.model.copier.upload(np.array([3, 4])), runner.states.cache.all_layers.matrices[:, 1]
+    for shape in dict.fromkeys([shapes[0], shapes[-1]]):
+        outcomes = []
+        for context in nullcontext(), drafts.without_replays():
+            written.zero_()
+            with context:
+                runner.replay(dataclasses.replace(step, positions=step.positions + shape.tokens), shape)
+                if runner.settle_drafts(np.array([0, 2]), sampled) is None:
+                    raise MemoryError
+                outcomes.append([written.clone(), *(drafts.head.trace() if drafts.head else ())])
+        yield f"the end of a step of {shape.tokens} tokens", max(map(_error, *outcomes))
 
 
 def _vision_errors(worker: Worker) -> Iterator[tuple[str, float]]:

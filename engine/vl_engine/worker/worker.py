@@ -106,7 +106,7 @@ class Worker:
             tokens = self.model_runner.keep_sampled(
                 len(inputs.logits_indices), result.sampled.tokens if result.sampled else None
             )
-        if inputs and (inputs.head or (inputs.states and inputs.states.tentative.any())):
+        if inputs and inputs.has_drafts_to_settle:
             self._settle_drafts(inputs, sampling, tokens)
         result.prompt_logprobs, result.end = self.model_runner.take_prompt_logprobs(), self.model.copier.record_event()
         return result
@@ -116,7 +116,8 @@ class Worker:
         self.model_runner.capture_graphs(capture)
 
     def drop_graphs(self) -> None:
-        self.encoder_runner.graphs = self.model_runner.graphs = self.model_runner.adapter_graphs = None
+        self.encoder_runner.graphs = None
+        self.model_runner.drop_graphs()
 
     def reserve(self, nbytes: int) -> bool:
         """Holds this much memory in place of what it held before. The warm-up stands in for a full cache with it."""
@@ -153,7 +154,7 @@ class Worker:
         own = drafted_rows(inputs, sampling.drafts, result.sampled) if sampling and result.decoded else None
         if (drafted := self._peers.broadcast(own)) is None:
             return
-        guesses = self.model_runner.settle_drafts(inputs, drafted, tokens)
+        guesses = self.model_runner.settle_drafts(drafted, tokens)
         result.guesses, result.decoded = guesses[0] if guesses else None, all(self._peers.gather(guesses is not None))
         if not result.decoded:
             result.sampled = None

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 import torch
 
-from testbed.drafts import ScriptedDrafts
+from testbed.drafts import ScriptedDrafts, free_drafts
 from testbed.harness import Harness, greedy, user
 from testbed.standins import Oracle, picture
 from testbed.standins.qwen3_5 import cached_hybrid, mtp_oracle
@@ -21,6 +21,7 @@ from vl_engine.core.warmup import warm_up
 from vl_engine.errors import EngineDeadError
 from vl_engine.protocol.messages import Abort, Submit
 from vl_engine.protocol.request import Prompt
+from vl_engine.worker.self_test import graph_errors
 
 SYSTEM = {"role": "system", "content": "You describe harbours, boats and the weather, briefly. " * 2}
 IMAGE = picture(1, 224, 192)
@@ -63,13 +64,6 @@ def assert_same(ours, solo, whole=True):
     count = len(solo.token_ids) if whole else len(ours.token_ids)
     assert (ours.error, ours.token_ids) == (None, solo.token_ids[:count])
     assert numbers(ours) == pytest.approx(numbers(dataclasses.replace(solo, logprobs=solo.logprobs[:count])), abs=2e-4)
-
-
-def free_drafts(harness):
-    """Makes a draft's tokens cost nothing, as on a GPU with a small batch, whatever this machine's timings are."""
-    cost = harness.core.rates.step_cost(1)._replace(step_s=1.0, token_s=0.0, growth_s=0.0)
-    harness.core.planner._step_cost = lambda _: cost
-    return harness
 
 
 def run_mixture(harness, head, rng):
@@ -227,6 +221,7 @@ def test_the_second_question_about_a_1080p_image_prefills_only_what_is_new():
     assert shared > 2000 and again <= 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps_answers", [True, False], ids=["answers sent back", "answers rewritten"])
 def test_each_step_of_an_agent_prefills_only_what_is_new_with_few_slots(keeps_answers):
     settings = {"pages": 1024, "state_slots": 8, "max_num_seqs": 2, "async_scheduling": True}
@@ -297,13 +292,32 @@ def test_the_warm_up_runs_the_states_and_the_head():
     assert warm_up(harness.make_core, harness.limits)
 
 
+@pytest.mark.parametrize("skipped", [None, "_run_padded", "_next_pass"])
+def test_the_self_test_notices_a_graph_that_does_not_settle_drafts_or_advance_the_head(skipped):
+    def capture(run):
+        return (lambda: None) if run.func.__name__ == skipped else run
+
+    harness = Harness(cached_right_head(), capture=capture, max_num_seqs=2, max_num_batched_tokens=16)
+    errors = [error for step, error in graph_errors(harness.worker).items() if step.startswith("the end")]
+    assert len(errors) == 2 and all(error > 0.1 if skipped else error == 0 for error in errors)
+
+
 def cramp_head(harness):
     calls = itertools.count()
     cramp(harness.model.decoder.mtp.layer.mlp.down_proj, "_product", lambda _: next(calls) in (0, 5, 20))
 
 
+def cramp_head_and_pad(harness):
+    harness.worker.capture_graphs(lambda run: run)
+    cramp_head(harness)
+
+
 @pytest.mark.slow
-def test_two_ranks_agree_on_drafts_and_states_even_if_ones_head_runs_out_of_memory(tmp_path):
-    with two_ranks(cached_right_head(), tmp_path / "store", "data", cramp_head, async_scheduling=True) as (harness, _):
+@pytest.mark.parametrize("padded", [False, True], ids=["eager", "padded as in graphs"])
+def test_two_ranks_agree_on_drafts_and_states_even_if_ones_head_runs_out_of_memory(tmp_path, padded):
+    change = cramp_head_and_pad if padded else cramp_head
+    with two_ranks(cached_right_head(), tmp_path / "store", "data", change, async_scheduling=True) as (harness, _):
+        if padded:
+            harness.worker.capture_graphs(lambda run: run)
         run_mixture(free_drafts(harness), True, random.Random(0))
     assert harness.core.counters.out_of_memory == 3 and harness.core.counters.accepted_draft_tokens

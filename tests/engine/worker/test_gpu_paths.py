@@ -2,6 +2,7 @@
 
 import dataclasses
 from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,12 +11,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from testbed.drafts import FREE
 from testbed.harness import Harness, assert_same_output, greedy, user
 from testbed.standins import picture
+from testbed.standins.qwen3_5 import cached_hybrid
 from tests.engine.worker.fake_cuda import FakeCopier, without_a_driver
 from vl_engine import LLM, SamplingParams, StructuredOutputsParams
 from vl_engine.core import outputs
 from vl_engine.core.pixel_loader import PixelLoader
+from vl_engine.core.rates import RateEstimator
+from vl_engine.scheduler.planner import StepPlanner
 from vl_engine.worker.sampling.sampler import SamplerOutput
 
 CONVERSATIONS = [[user(picture(1, 140, 84), "What is this?")], [user("Hello")], [user("Tell me about the harbour.")]]
@@ -85,8 +90,27 @@ class Watch(TorchDispatchMode):
         return result
 
 
+@pytest.fixture
+def hybrid_checkpoint():
+    """With an MTP head. The host cannot read its fake guesses, so it takes each for the token that it will sample."""
+
+    def read(planner, step, result):
+        assert result.guesses is None or result.guesses.device.type == "cpu"
+        rows = [[200] * (0 if result.guesses is None else result.guesses.shape[1])] * len(step.batch.sampled)
+        planner.head.read(step.batch.sampled, rows)
+
+    with mock.patch.object(StepPlanner, "read", read), mock.patch.object(RateEstimator, "step_cost", lambda *_: FREE):
+        yield cached_hybrid(mtp=True, experts=False)
+
+
 @pytest.mark.parametrize(
-    ("checkpoint", "graphs"), [("tiny_checkpoint", False), ("tiny_checkpoint", True), ("tiny_qwen3_checkpoint", False)]
+    ("checkpoint", "graphs"),
+    [
+        ("tiny_checkpoint", False),
+        ("tiny_checkpoint", True),
+        ("tiny_qwen3_checkpoint", False),
+        ("hybrid_checkpoint", True),
+    ],
 )
 def test_a_step_on_fake_cuda_tensors_has_no_host_sync_and_no_stray_cpu_tensor(request, checkpoint, monkeypatch, graphs):
     folder, launched = request.getfixturevalue(checkpoint), without_a_driver(monkeypatch)
@@ -138,3 +162,4 @@ def test_a_step_on_fake_cuda_tensors_has_no_host_sync_and_no_stray_cpu_tensor(re
         assert watch.faults, "the watch must notice a blocking copy"
     assert [len(answer.token_ids) for answer in answers] == [16, 16, 1, 8]
     assert watch.operations > 1000 and len(launched) >= 6
+    assert bool(harness.core.counters.accepted_draft_tokens) == bool(harness.model.decoder.mtp)

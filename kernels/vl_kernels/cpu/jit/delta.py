@@ -18,13 +18,11 @@ from vl_kernels.cpu.jit.vectors import (
     Floats,
     Longs,
     fma,
-    load,
     load_first,
     max_of,
     prefetch,
     scratch,
     splat,
-    store,
     store_first,
     sum_of,
 )
@@ -123,19 +121,21 @@ def _to_unit_length(head: Floats, width: int, eps: float, length: float) -> None
 
 
 @inline
-def _step(block: Floats, key_dim: int, q: Floats, k: Floats, value: Any, gates: Floats, overlap: Any) -> Any:
-    """Updates [key_dim, _COLUMNS] of a state by one token, and returns its delta and its output.
+def _step(old: Any, new: Any, rows: int, left: int, q: Floats, k: Floats, value: Any, gates: Any) -> Any:
+    """Updates a block of a state's columns by one token, and returns its delta and its output.
 
-    The output of the new state is that of the old one plus (k . q) delta, so one pass gives both sums.
+    `old` and `new` are each a block's place and the stride of its rows. The output of the new state is that of the
+    old one plus (k . q) delta, so one pass gives both sums.
     """
-    decay, beta = gates[0], gates[1]
+    (source, source_stride), (target, target_stride), (decay, beta, overlap) = old, new, gates
     recalled, read = splat(0, _COLUMNS), splat(0, _COLUMNS)
-    for row in range(key_dim):
-        cells = load(block + row * _COLUMNS, _COLUMNS)
+    for row in range(rows):
+        cells = load_first(source + row * source_stride, left, _COLUMNS)
         recalled, read = fma(cells, k[row], recalled), fma(cells, q[row], read)
     delta = (value - recalled * decay) * beta
-    for row in range(key_dim):
-        store(block + row * _COLUMNS, fma(delta, k[row], load(block + row * _COLUMNS, _COLUMNS) * decay))
+    for row in range(rows):
+        cells = load_first(source + row * source_stride, left, _COLUMNS)
+        store_first(target + row * target_stride, left, fma(delta, k[row], cells * decay))
     return delta, fma(delta, overlap, read * decay)
 
 
@@ -189,7 +189,7 @@ def advance(
     if start >= end or target < 0:
         return
 
-    # The state is worked on in blocks of columns, each contiguous, so that one stays in the first-level cache.
+    # Between its first token and its last, a state lies in blocks of columns, each of which fits the first-level cache.
     blocks, block_size = divide_up(value_dim, _COLUMNS), key_dim * _COLUMNS
     state, window = scratch(blocks * block_size * group), scratch(_WINDOW * (2 * key_dim + values))
     q, overlaps, gates = scratch(_TOKENS * (2 * key_dim + values)), scratch(_TOKENS), scratch(2 * _TOKENS)
@@ -230,45 +230,33 @@ def advance(
                     journal_decays[(first + index) * heads + head] = gates[2 * index]
             if first == start and source < 0:
                 _clear(own, blocks * block_size)
-            elif first == start:
-                _read_matrix(own, matrices + (source * heads + head) * cells, key_dim, value_dim)
             for column in range(0, value_dim, _COLUMNS):
-                block, left = own + column * key_dim, value_dim - column
+                block, left, of_slot = own + column * key_dim, value_dim - column, matrices + (head * cells + column)
                 for index in range(count):
-                    token, at = first + index, index * key_dim
+                    token, at, old, new = first + index, index * key_dim, (block, _COLUMNS), (block, _COLUMNS)
+                    if token == start and source >= 0:
+                        old = of_slot + source * heads * cells, value_dim
+                        if not column:  # memory gives the head sooner in order than block by block
+                            for line in range(0, cells, LINE_BYTES // 4):
+                                prefetch(old[0] + line)
+                    if token == end - 1 and not is_tentative:
+                        new = of_slot + target * heads * cells, value_dim
                     value = load_first(v + (index * values + member * value_dim + column), left, _COLUMNS)
-                    delta, output = _step(block, key_dim, q + at, k + at, value, gates + 2 * index, overlaps[index])
+                    own_gates = gates[2 * index], gates[2 * index + 1], overlaps[index]
+                    delta, output = _step(old, new, key_dim, left, q + at, k + at, value, own_gates)
                     place = (token * heads + head) * value_dim + column
                     store_first(out + place, left, output)
                     if is_tentative:
                         store_first(journal_deltas + place, left, delta)
-                    saved = matrices + ((saves[token] * heads + head) * cells + column)
                     for row in range(key_dim if saves[token] >= 0 else 0):
-                        store_first(saved + row * value_dim, left, load(block + row * _COLUMNS, _COLUMNS))
-            if first + count == end and not is_tentative:
-                _write_matrix(matrices + (target * heads + head) * cells, own, key_dim, value_dim)
+                        saved = of_slot + (saves[token] * heads * cells + row * value_dim)
+                        _copy(saved, new[0] + row * new[1], min(left, _COLUMNS))
 
     for part in range(0 if is_tentative else 3):
         channel, width = _part(part, key_head, key_heads, key_dim, values)
         for age in range(_WINDOW):
             own = window + (part * _WINDOW * key_dim + age * width)
             _copy(windows + ((target * _WINDOW + age) * channels + channel), own, width)
-
-
-@function
-def _read_matrix(blocks: Floats, matrix: Floats, key_dim: int, value_dim: int) -> None:
-    for row in range(key_dim):
-        for column in range(0, value_dim, _COLUMNS):
-            cells = load_first(matrix + (row * value_dim + column), value_dim - column, _COLUMNS)
-            store(blocks + (column * key_dim + row * _COLUMNS), cells)
-
-
-@function
-def _write_matrix(matrix: Floats, blocks: Floats, key_dim: int, value_dim: int) -> None:
-    for row in range(key_dim):
-        for column in range(0, value_dim, _COLUMNS):
-            cells = load(blocks + (column * key_dim + row * _COLUMNS), _COLUMNS)
-            store_first(matrix + (row * value_dim + column), value_dim - column, cells)
 
 
 def replay(

@@ -38,4 +38,9 @@ def prepare_experts(experts: Iterable[Expert], count: int) -> Experts:
 
 
 def _product(matrix: Matrix) -> Linear:
-    return prepare_linear(matrix, None) if isinstance(matrix, Tensor) else prepare_quantized(matrix, None)
+    """A quantised matrix multiplies in float32: rounding its weights to 16 bits, twice in a row, errs too much."""
+    if isinstance(matrix, Tensor):
+        product, dtype = prepare_linear(matrix, None), matrix.dtype
+    else:
+        product, dtype = prepare_quantized(matrix, None), torch.float32
+    return lambda x: product(x.to(dtype))

@@ -2,11 +2,14 @@
 
 python -m benchmarks.pages kills
 python -m benchmarks.pages growth --pages 1000 10000
+python -m benchmarks.pages runner --pages 1000 10000
 """
 
 import argparse
 import contextlib
 import json
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -24,6 +27,19 @@ from vl_engine.demo.drawings import PAGE_QUESTION, Example, pdf_pages, write_pdf
 PATHS = {"plain": [], "ray": ["--ray"], "ray-2": ["--data-parallel-size", "2"]}
 # Small enough for 1,000 pages to fill them. A larger cache would go on filling, and be taken for growth of the job.
 _CACHES = ["--kv-cache-memory-bytes", "64MiB", "--mm-embedding-cache-bytes", "4MiB"]
+OUTPUTS = {"out.jsonl": [], "out.parquet": [], "out.csv": [], "markdown": ["--output-format", "markdown"]}
+# The command, with a stand-in that gives every page 4 kB at once. It prints what it took, apart from its imports.
+_WITHOUT_A_MODEL = """
+import re, sys, time
+from testbed.answerers import chat_completion, stand_in_model
+from vl_serve.cli import main
+
+with stand_in_model(lambda body, _: chat_completion(f"{body['seed']:019} " * 200)):
+    began, status = time.monotonic(), main(sys.argv[1:])
+print(time.monotonic() - began, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+sys.exit(status)
+"""
+_PAGES_A_DOCUMENT = 10
 _SAMPLE_S, _LIMIT_S = 1.0, 3600
 
 
@@ -91,7 +107,7 @@ def kills(folder: Path, pages: Sequence[Example], paths: Sequence[str]) -> None:
                     note = f" at {written(output)} records"
                 if victim == "the job":
                     job.process.wait()
-                    note += f", which left {_survivors(processes[1:]) or 'no process'}"
+                    note += f", which left {survivors(processes[1:], 75) or 'no process'}"
                 else:
                     finish(job)
             if victim == "the job":
@@ -100,10 +116,10 @@ def kills(folder: Path, pages: Sequence[Example], paths: Sequence[str]) -> None:
             print(f"{path}, killing {victim}{note}: {verdict(output, pages)}", flush=True)
 
 
-def _survivors(processes: list[psutil.Process]) -> list[str]:
-    """Names those that outlive their job by 75 seconds, and ends them."""
+def survivors(processes: list[psutil.Process], seconds: float) -> list[str]:
+    """Names those that outlive their job by that long, and ends them."""
     alive = []
-    for process in psutil.wait_procs(processes, timeout=75)[1]:
+    for process in psutil.wait_procs(processes, timeout=seconds)[1]:
         with contextlib.suppress(psutil.NoSuchProcess):
             if process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(" ".join(process.cmdline())[:200])
@@ -161,10 +177,30 @@ def growth(folder: Path, counts: Sequence[int], side: int, paths: Sequence[str],
         )
 
 
+def runner_growth(folder: Path, counts: Sequence[int], flags: Sequence[str]) -> None:
+    """The job's own process, whose growth a model's time and memory would hide."""
+    for count in counts:
+        for number in range(count // _PAGES_A_DOCUMENT):
+            (path := folder / f"{count}/{number // 50}/{number}.pdf").parent.mkdir(parents=True, exist_ok=True)
+            write_pdf(path, [page.drawings[0] for page in pdf_pages(_PAGES_A_DOCUMENT, number)])
+    for name, own_flags in OUTPUTS.items():
+        runs = []
+        for count in counts:
+            words = job_command(folder / str(count), folder / f"{count}-{name}", *own_flags, *flags)[len(VL_SERVE) :]
+            job = subprocess.run([sys.executable, "-c", _WITHOUT_A_MODEL, *words], capture_output=True, text=True)
+            if f"\n{count} pages answered, with 0 errors" not in job.stderr:
+                raise SystemExit(job.stderr)
+            seconds, kibibytes = map(float, job.stdout.split())
+            runs.append((seconds, kibibytes))
+            print(f"{name}, {count} pages: {seconds:.2f} s, peak {kibibytes / 1024:.0f} MiB", flush=True)
+        time_ratio, memory_ratio = (large / small for small, large in zip(runs[0], runs[-1], strict=True))
+        print(f"{name}, from {counts[0]} to {counts[-1]} pages: time x{time_ratio:.2f}, memory {memory_ratio - 1:+.1%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Further flags go to the job.")
-    parser.add_argument("check", choices=["kills", "growth"])
-    parser.add_argument("--pages", type=int, nargs="+", help="Default: 200 for kills; 1000 and 10000 for growth.")
+    parser.add_argument("check", choices=["kills", "growth", "runner"])
+    parser.add_argument("--pages", type=int, nargs="+", help="Default: 200 for kills; else 1000 and 10000.")
     parser.add_argument("--side", type=int, default=224, help="Of a page, in pixels.")
     parser.add_argument("--paths", nargs="+", choices=PATHS)
     args, flags = parser.parse_known_args()
@@ -173,6 +209,8 @@ def main() -> None:
         if args.check == "kills":
             pages = pdf_pages((args.pages or [200])[0], size=(args.side, args.side))
             kills(Path(folder), pages, args.paths or ["plain", "ray-2"])
+        elif args.check == "runner":
+            runner_growth(Path(folder), args.pages or [1000, 10000], flags)
         else:
             growth(Path(folder), args.pages or [1000, 10000], args.side, args.paths or ["plain", "ray"], flags)
 

@@ -63,11 +63,14 @@ def _modified(form, data):
     return time.strftime(form, time.gmtime(zlib.crc32(data) // 4))
 
 
-def _body(request):
+def read_body(request):
     if request.headers.get("Transfer-Encoding") == "chunked":
-        body = _unchunked(request.rfile)
-    else:
-        body = request.rfile.read(int(request.headers.get("Content-Length", 0)))
+        return _unchunked(request.rfile)
+    return request.rfile.read(int(request.headers.get("Content-Length", 0)))
+
+
+def _body(request):
+    body = read_body(request)
     return _unchunked(io.BytesIO(body)) if "aws-chunked" in request.headers.get("Content-Encoding", "") else body
 
 

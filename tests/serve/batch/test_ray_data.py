@@ -8,6 +8,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,10 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from benchmarks.pages import engine_workers, job_command, read_records, written
-from benchmarks.service import started
+from benchmarks.pages import engine_workers, job_command, read_records, survivors, written
+from benchmarks.service import VL_SERVE, started
+from tests.serve.batch.jobs import LINES, line, text
+from tests.serve.servers import COMPLETIONS
 from vl_engine import SamplingParams, StartupError
 from vl_engine.config.settings import EngineSettings
 from vl_engine.demo.drawings import PAGE_QUESTION, pdf_pages, write_pdf
@@ -63,6 +66,63 @@ def test_two_engines_on_loopback_survive_a_lost_worker_with_every_page_once(tmp_
     assert not any(process.is_running() for process in processes)
     found = sorted((each["page"] or 0, each["text"]) for each in read_records(output))
     assert found == [(0, None), *enumerate((page.answer for page in PAGES), 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--ray"]], ids=["one engine", "on Ray"])
+def test_a_killed_job_of_lines_leaves_no_file_and_no_process_and_resumes(command, tmp_path, flags):
+    padding = {"model": "spanish", "max_tokens": 24, "ignore_eos": True, "echo": True}
+    Path("in.jsonl").write_text("\n".join(line(f"{n}", COMPLETIONS, prompt=f"<{n}>", **padding) for n in range(60)))
+    output = tmp_path / "out.jsonl"
+    words = ["demo", "-i", str(tmp_path / "in.jsonl"), "-o", str(output), "--lora-modules", "spanish=demo/spanish"]
+    small = ["--max-num-seqs", "1", "--kv-cache-memory-bytes", "64MiB"]
+    with (
+        tempfile.TemporaryDirectory() as temporary,  # a short path, for Ray's sockets
+        started([*VL_SERVE, "batch", *words, *small, *flags], {"TMPDIR": temporary}) as job,
+    ):
+        job.wait_for(lambda: written(output))
+        processes = job.processes()
+        assert list(Path(temporary).rglob("*.safetensors"))
+        job.process.kill()
+        job.process.wait()
+        assert survivors(processes, 30) == [] and not list(Path(temporary).glob("vl-*"))
+        assert not list(Path(temporary).rglob("*.safetensors"))
+    assert "60 lines answered" in command(*words) and 0 < len(command.requests) < 60
+    assert sorted(text(each).partition(">")[0] for each in read_records(output)) == sorted(f"<{n}" for n in range(60))
+
+
+def test_an_address_without_a_node_on_this_machine_is_refused_at_once(command, monkeypatch):
+    monkeypatch.setattr(psutil, "process_iter", lambda _: [])
+    monkeypatch.setattr("ray.init", lambda _: pytest.fail("Ray would wait for a minute."))
+    Path("in.jsonl").write_text(line("a"))
+    assert "a node of that cluster" in command(*LINES, "-o", "out.jsonl", "--ray-address", "127.0.0.1:6379", status=1)
+
+
+@pytest.mark.slow
+def test_a_render_that_always_crashes_its_worker_ends_the_job(tmp_path):
+    script = f"""
+import os, sys
+from vl_serve.cli import batch, main
+
+def crash(table, **options):
+    with open({str(tmp_path / "crashes")!r}, "a") as file:
+        file.write("x")
+    os._exit(1)
+
+class CrashingCluster(batch.contextlib.ExitStack):
+    def __init__(self, *arguments, own_cluster=batch._own_cluster):
+        super().__init__()
+        self.enter_context(own_cluster(*arguments))
+        from vl_serve.batch import pipeline
+        pipeline.render_pages, pipeline._RESTARTS = crash, 1
+
+batch._own_cluster = CrashingCluster
+sys.exit(main(sys.argv[1:]))
+"""
+    words = job_command(write(tmp_path / "a.pdf", PAGES[:1]), tmp_path / "out.jsonl", "--ray")[len(VL_SERVE) :]
+    with started([sys.executable, "-c", script, *words]) as job:
+        assert job.process.wait(240) == 1 and "The job failed on Ray" in job.output(), job.output()
+    assert (tmp_path / "crashes").read_text() == "xx"
 
 
 @pytest.mark.slow

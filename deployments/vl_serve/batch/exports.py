@@ -12,7 +12,7 @@ from vl_serve.batch.ledger import Ledger, Source
 from vl_serve.batch.storage import Folder
 from vl_serve.batch.table import Table
 
-_NAMES = ".vl-serve/names.json"
+_INDEX = ".vl-serve/files.json"  # each input's file, and the inputs whose file may differ from their records
 
 
 class Export:
@@ -28,7 +28,8 @@ class Export:
         """After each record."""
 
     def finish(self, ledger: Ledger) -> None:
-        """When the run ends or is interrupted, before the ledger drops the records that were replaced."""
+        """When the run ends or is interrupted. No record can be read after this."""
+        ledger.close()
 
 
 class CsvFile(Export):
@@ -42,6 +43,7 @@ class CsvFile(Export):
     def finish(self, ledger: Ledger) -> None:
         names = [*ledger.source.inputs, *ledger.others()]
         self._folder.write(self._name, self._table.to_csv(record for name in names for record in ledger.records(name)))
+        ledger.close()
 
 
 class MarkdownFolder(Export):
@@ -52,7 +54,7 @@ class MarkdownFolder(Export):
         if self._folder.is_file():
             raise StartupError(f"{self._folder.name} is a file, and Markdown goes into a folder. Name another output.")
         self._files = self._folder.names(recursive=True)
-        self._names: dict[str, str] = json.loads(self._folder.read(_NAMES)) if _NAMES in self._files else {}
+        self._names, self._changed = json.loads(self._folder.read(_INDEX)) if _INDEX in self._files else ({}, [])
         taken = {file.casefold() for file in self._names.values()}
         for name in (name for name in source.inputs if name not in self._names):
             stem, suffix = posixpath.splitext(source.file_name(name))
@@ -71,7 +73,8 @@ class MarkdownFolder(Export):
                 self._files.remove(file)
             if is_pruned:
                 del self._names[name]
-        self._folder.write(_NAMES, [json.dumps(self._names).encode()])
+        ledger.changed.update(self._changed)
+        self._write_index(ledger)
 
     def update(self, ledger: Ledger) -> None:
         while ledger.ended and not ledger.store.pending:  # so that a file is never ahead of the records
@@ -80,6 +83,11 @@ class MarkdownFolder(Export):
     def finish(self, ledger: Ledger) -> None:
         for name in ledger.source.inputs:
             self._write(ledger, name)
+        ledger.close()
+        self._write_index(ledger)
+
+    def _write_index(self, ledger: Ledger) -> None:
+        self._folder.write(_INDEX, [json.dumps([self._names, sorted(ledger.changed)]).encode()])
 
     def _write(self, ledger: Ledger, name: str) -> None:
         if (name in ledger.changed or self._names[name] not in self._files) and ledger.is_whole(name):

@@ -15,7 +15,6 @@ from vl_serve.batch.records import WHOLE, Outcome, Record, State
 from vl_serve.batch.stores import LineFile, PartFolder
 
 Source = LineSource | DocumentSource
-Store = LineFile | PartFolder
 
 
 class _Entry(NamedTuple):
@@ -35,9 +34,9 @@ class _Input:
 class Ledger:
     """A record that is made again is appended, and `close` drops the old one. After a kill, the next run does."""
 
-    def __init__(self, store: Store, source: Source, provenance: Provenance, options: Namespace) -> None:
-        """`options` has the switches retry_failed, redo_changed and prune. No record is changed yet."""
-        self.store, self.source, self._provenance, self._options = store, source, provenance, options
+    def __init__(self, store: LineFile | PartFolder, source: Source, provenance: Provenance, flags: Namespace) -> None:
+        """`flags` has retry_failed, redo_changed and prune. No record is changed yet."""
+        self.store, self.source, self._provenance, self._flags = store, source, provenance, flags
         self.inputs: collections.defaultdict[str, _Input] = collections.defaultdict(_Input)
         self._dropped: set[Any] = set()
         self.differences: dict[str, None] = {}  # how the outdated answers' settings differ, as an ordered set
@@ -57,7 +56,7 @@ class Ledger:
             raise StartupError(message) from None
         self.left = {name: pages for name in source.inputs if (pages := self._plan(name))}
         for name in self.others():
-            if options.prune or name.startswith(ID_PREFIX):  # the second is the error of a line that was unreadable
+            if flags.prune or name.startswith(ID_PREFIX):  # the second is the error of a line that was unreadable
                 known = self.inputs.pop(name)
                 self._dropped.update(entry.key for entry in known.entries.values())
 
@@ -101,14 +100,14 @@ class Ledger:
         """The pages to answer. A file that has none of those wanted gets an error for that, unless it has answers."""
         known = self.inputs[name]
         entries, wanted = known.entries, set(self.source.wanted(known.page_count))
-        for page in entries.keys() - wanted - {WHOLE} if self._options.prune else ():
+        for page in entries.keys() - wanted - {WHOLE} if self._flags.prune else ():
             self._drop(name, page)
         if not wanted and entries.keys() <= {WHOLE}:
             wanted = {WHOLE}
         return {page for page in wanted if page not in entries or entries[page].is_due}
 
     def _note_earlier(self, key: Any, record: Record) -> None:
-        outcome, made_with, options = self.source.outcome(record), record.get("made_with"), self._options
+        outcome, made_with = self.source.outcome(record), record.get("made_with")
         failed, is_due = outcome.error is not None, False
         if outcome.name in self.source.inputs:
             if self.source.is_stale(outcome.name, record):
@@ -118,13 +117,13 @@ class Ledger:
             differences = self._provenance.differences(made_with, with_limits) if made_with else []
             flags = self._provenance.made_with["flags"]
             is_same = made_with and not differences and made_with.get("flags", flags) == flags
-            is_due = failed and (options.retry_failed or not is_same)
+            is_due = failed and (self._flags.retry_failed or not is_same)
             if outcome.state == State.INCOMPLETE and made_with:  # a higher limit is no reason to stop and ask
                 differences = self._provenance.differences(made_with, with_limits=False)
             if differences and outcome.state != State.FAILED:
                 self.differences |= dict.fromkeys(differences)
                 self.outdated.add(key)
-                is_due = options.redo_changed
+                is_due = self._flags.redo_changed
             self.unchecked += not (failed or made_with)
         if self._is_kept(outcome):
             self._note(key, outcome, is_due)

@@ -13,7 +13,7 @@ import ray
 from ray.data import ActorPoolStrategy, DataContext, Dataset
 from ray.exceptions import RayError
 
-from vl_engine.checkpoints.checkpoint import Checkpoint, is_remote
+from vl_engine.checkpoints.checkpoint import EMBEDDED, Checkpoint, is_remote
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import EngineError, StartupError
 from vl_engine.inputs.media.loader import MediaLoader
@@ -94,7 +94,7 @@ def answer_on_ray(
             for cell in cast(pa.Table, table)[WORK].to_pylist():
                 write(unpack(cell)).result()
     except RayError as error:
-        if found := re.findall(r"^vl_engine\.errors\.StartupError: (.*?)(?=\n\n|\Z)", str(error), re.M | re.S):
+        if found := re.findall(r"(?ms)^vl_engine\.errors\.StartupError: (.*?)(?=^$|^Failed to apply|\Z)", str(error)):
             raise StartupError(found[-1].strip()) from None
         raise EngineError(f"The job failed on Ray. Run it again to go on from here.\n{error}") from None
 
@@ -103,7 +103,7 @@ def _with_absolute_paths(settings: EngineSettings) -> EngineSettings:
     """A cluster's workers have a working folder of their own."""
 
     def absolute(source: str) -> str:
-        return source if source == "demo" or is_remote(source) else os.path.abspath(os.path.expanduser(source))
+        return source if source in EMBEDDED or is_remote(source) else os.path.abspath(os.path.expanduser(source))
 
     template, media = settings.chat_template, settings.allowed_local_media_path
     return settings.replace(

@@ -36,7 +36,6 @@ def run_job(ledger: Ledger, export: Export, answer: Callable[[Iterator[Task], Wr
     def finish() -> None:
         ledger.store.flush()
         export.finish(ledger)
-        ledger.close()
 
     def write(record: Record) -> None:
         nonlocal done
@@ -49,8 +48,6 @@ def run_job(ledger: Ledger, export: Export, answer: Callable[[Iterator[Task], Wr
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         writer = stack.enter_context(ThreadPoolExecutor(1, "vl-writer"))
-        if left:
-            writer.submit(ledger.store.check_writable).result()
         writer.submit(export.begin, ledger).result()
         stack.callback(lambda: writer.submit(finish).result())
         if left:

@@ -26,7 +26,7 @@ _SHORTEST_WAIT_S, _LONGEST_WAIT_S = 1.0, 60.0
 
 @contextlib.contextmanager
 def open_store(location: str, opening: str, table: Table) -> "Iterator[LineFile | PartFolder]":
-    """A local one is locked meanwhile. Object storage has no lock."""
+    """It raises unless the store can be written. A local one is locked meanwhile. Object storage has no lock."""
     suffix = ".parquet" if location.rstrip("/").lower().endswith(".parquet") else ".jsonl"
     with contextlib.ExitStack() as stack:
         if suffix == ".parquet" or is_remote(location) or location.endswith("/") or os.path.isdir(location):
@@ -36,6 +36,8 @@ def open_store(location: str, opening: str, table: Table) -> "Iterator[LineFile 
                 os.makedirs(location, exist_ok=True)
                 stack.callback(os.close, descriptor := os.open(location, os.O_RDONLY))
                 _lock(descriptor, location)
+            folder.write(".probe", [b"vl-serve"])
+            folder.remove(".probe")
             yield PartFolder(folder, suffix, table)
         else:
             Path(location).parent.mkdir(parents=True, exist_ok=True)
@@ -86,8 +88,6 @@ class LineFile:
     def flush(self) -> None:
         """Each record is written at once."""
 
-    check_writable = flush  # opening the file has shown that it is
-
     def drop(self, keys: Set[Any]) -> None:
         """The last thing to do, since it puts a new file in the place of the old."""
         if keys:
@@ -137,10 +137,6 @@ class PartFolder:
             self._write_part(self._part, self.pending)
             self.pending = []
             self._begin_part(self._number + 1)
-
-    def check_writable(self) -> None:
-        self._folder.write(".probe", [b"vl-serve"])
-        self._folder.remove(".probe")
 
     def drop(self, keys: Set[Any]) -> None:
         """From the oldest part on, so that a kill cannot leave an older record in the place of a newer."""

@@ -18,7 +18,8 @@ def as_markdown(text: str) -> str:
         raise StartupError("This model writes DocTags. For Markdown, run: pip install 'vl-serve[docling]'") from None
     try:
         document = DoclingDocument.load_from_doctags(DocTagsDocument.from_doctags_and_image_pairs([text], None))
-        markdown = document.export_to_markdown(escape_underscores=False)  # which would break $x_{1}$
+        # Escaping would break $x_{1}$, and padding makes every cell of a column as long as its longest.
+        markdown = document.export_to_markdown(escape_underscores=False, compact_tables=True)
     except Exception:  # a model may write tags that docling cannot place, with any error as the result
         markdown = ""
     return markdown or _bare_text(text)

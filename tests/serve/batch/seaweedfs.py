@@ -79,6 +79,8 @@ def seaweedfs():
         stack.callback(server.process.kill)  # its data is not worth an orderly end
         proxy = stack.enter_context(SeaweedProxy(ports["s3.port"]))
         server.wait_for(proxy.is_ready, 120)
+        sockets = server.processes()[0].net_connections()
+        assert {end.ip for each in sockets for end in (each.laddr, each.raddr) if end} == {"127.0.0.1"}
         yield proxy
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +17,7 @@ from testbed.standins import GRANITE_DOCLING, downloaded
 from tests.serve.batch.jobs import FILES, LINES, PAGES, line, write
 from tests.serve.servers import HELLO
 from vl_engine.errors import EngineDeadError, RequestError
+from vl_serve.cli import main
 
 MARKDOWN = ("--output-format", "markdown", "-o", "out")
 DOCTAGS = (
@@ -78,6 +80,19 @@ def test_a_file_appears_only_when_it_is_whole(command):
     assert files()["b.md"] == "<!-- page 1 -->\n\nOne\n\n<!-- page 2 -->\n\nTwo\n"
 
 
+def test_a_file_catches_up_with_its_records_after_a_failure_and_a_job_on_other_files(command, monkeypatch):
+    write("in/a.png", PAGES[:1])
+    write("in/b.png", PAGES[1:2])
+    with answering("Old"):
+        command(*FILES, *MARKDOWN)
+    with answering("New"), monkeypatch.context() as patch:
+        patch.setattr("vl_serve.batch.exports.as_markdown", mock.Mock(side_effect=OSError("The disk is full.")))
+        command("demo", "--files", "in/a.png", "--prompt", "Other", *MARKDOWN, "--redo-changed", status=1)
+    command("demo", "--files", "in/b.png", "--prompt", "Other", *MARKDOWN, "--keep-changed")
+    command("demo", "--files", "in", "--prompt", "Other", *MARKDOWN, "--keep-changed")
+    assert files() == {"a.md": "New\n", "b.md": "Old\n"} and not command.loads
+
+
 @pytest.mark.parametrize(("flags", "name"), [(MARKDOWN, "out/a.md"), (("-o", "out/a.csv"), "out/a.csv")])
 def test_a_file_that_no_job_wrote_is_left_alone(command, flags, name):
     write("in/a.png", PAGES[:1])
@@ -106,8 +121,6 @@ def test_doctags_become_markdown_once_the_extra_is_there(command, monkeypatch):
 
 @pytest.mark.slow
 def test_granite_docling_turns_a_real_page_into_markdown(reference_files, tmp_path):
-    from vl_serve.cli import main
-
     try:
         model = str(downloaded(GRANITE_DOCLING))
     except OSError as error:

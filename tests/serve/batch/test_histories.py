@@ -223,7 +223,9 @@ def test_the_output_ends_as_a_fresh_runs_and_no_error_replaces_an_answer(
         before = good_answers(inputs, output)
         if {"--prune", "--pages"} <= set(flags):
             before = {(name, page) for name, page in before if page == 1}
-        run(output, *settings, *flags, writes=rng.choice([math.inf, rng.randrange(8)]), failing=rng.choice([0, 0, 0.4]))
+        run(
+            output, *settings, *flags, writes=rng.choice([math.inf, rng.randrange(12)]), failing=rng.choice([0, 0, 0.4])
+        )
         assert before <= good_answers(inputs, output), f"step {step}"
 
         if step % 4 == 0:

@@ -54,6 +54,7 @@ def local_cluster(**node_options: Any) -> Iterator[LocalNode]:
     environment.pop("RAY_ADDRESS", None)
     with _replaced_environment(environment), scratch_folder() as folder:
         os.environ["TMPDIR"] = folder  # so that what a killed worker leaves behind goes too
+        os.environ["SPT_NOENV"] = "1"  # or a process's title would overwrite that variable, by which it is found
         import ray
 
         _adopt_orphans()

@@ -1,5 +1,7 @@
 """Jobs with an embedding model."""
 
+import asyncio
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,13 @@ from testbed.standins import picture
 from testbed.standins.pooling import PoolingOracle
 from tests.serve.batch.jobs import FILES, PAGES, line, write
 from tests.serve.servers import serving, start_engine
+from vl_engine.inputs.media.loader import MediaLoader
+from vl_engine.sampling_params import SamplingParams
+from vl_serve.batch import stages
+from vl_serve.batch.answerer import JobModel
+from vl_serve.batch.question import Question
 from vl_serve.fleet.backend import LocalBackend
+from vl_serve.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +63,20 @@ def test_each_page_gets_transformers_vector_in_parquet(command, embedding_checkp
     assert_close(vectors("out.parquet")["a.tiff", 1], expected / np.linalg.norm(expected))
     assert "writes no text" in command(*job, "--max-tokens", "9", status=1)
     assert "holds something other" in command(*FILES, "-o", "out.parquet", status=1)
+
+
+def test_the_stages_of_ray_data_give_the_same_vectors(command, engine, embedding_checkpoint, monkeypatch):
+    monkeypatch.setattr(stages, "EngineClient", lambda _: contextlib.nullcontext(engine))
+    monkeypatch.setattr(stages, "temporary_files_in_scratch", contextlib.nullcontext)
+    write("in/a.pdf", PAGES[:2])
+    command(str(embedding_checkpoint), "--files", "in", "-o", "own.jsonl")
+    settings = Settings.from_mapping({"model": str(embedding_checkpoint)})
+    question = Question(settings.engine, SamplingParams(), "", embeds=True)
+    options = MediaLoader(settings.engine, engine.checkpoint, trusted=True).defaults.image
+    pages = stages.split_files(pa.table({"path": ["in/a.pdf"]}), None, question)
+    [drawn] = stages.render_pages(pages, None, question, options, 2)
+    table = asyncio.run(stages.EngineStage(JobModel(settings, {}), question, None, None)(drawn))
+    assert_close(table["embedding"].to_pylist(), [vectors("own.jsonl")["a.pdf", page] for page in (1, 2)])
 
 
 def test_a_server_gives_the_same_vectors(command, engine, embedding_checkpoint):

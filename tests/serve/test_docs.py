@@ -14,7 +14,7 @@ from vl_serve.http.routes import ROUTES
 from vl_serve.settings import ServiceSettings
 
 # terraform/tests runs the commands of the first, and the second has those of benchmarks.
-UNMARKED_PAGES = ("deploying.md", "performance.md", "batch.md")
+UNMARKED_PAGES = ("deploying.md", "performance.md")
 SOURCE_FOLDERS = ("benchmarks", "configs", "deployments", "engine", "kernels", "terraform", "testbed")
 each_page = pytest.mark.parametrize("page", (*PAGES, ROOT / "CHANGELOG.md"), ids=lambda page: page.name)
 

@@ -63,8 +63,18 @@ Ignored = Annotated[Any, Field(description=_NO_EFFECT)]
 EndUser = Annotated[Any, Field(description="End users share only the cached system prompt and tools.")]
 
 
+def _admit_null(schema: dict[str, Any]) -> None:
+    """Says in the OpenAPI document that an optional field may be null."""
+    null = {"type": "null"}
+    for name, field in schema.get("properties", {}).items():
+        if name in schema.get("required", ()) or null in field.get("anyOf", ()):
+            continue
+        if constraints := {key: field.pop(key) for key in ("type", "enum", "anyOf") if key in field}:
+            field["anyOf"] = [constraints, null]
+
+
 class RequestFields(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+    model_config = ConfigDict(strict=True, extra="forbid", json_schema_extra=_admit_null)
 
     @validator(mode="before")
     @classmethod

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pytest
 
 from tests.serve.servers import CHAT, HELLO, serving
 from vl_engine.demo.drawings import example
@@ -13,6 +14,7 @@ CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,re
 CHECKS += ",negative_data_rejection,unsupported_method,ignored_auth"
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error_and_no_departure_from_the_document(demo_engine, tmp_path):
     with serving(demo_engine, keys=("secret",), max_model_len=96, max_n=4) as api:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json"]
@@ -35,6 +37,7 @@ def test_a_full_request_and_its_answers_fit_the_document(api):
     fields = {"logprobs": True, "top_logprobs": 2, "return_regions": True, "return_timings": True, "n": 2}
     messages = example(1, "locate").messages()
     check({"messages": messages, **fields}, "ChatRequest")
+    check({"messages": messages, "structured_outputs": {"regex": "a", "disable_any_whitespace": None}}, "ChatRequest")
     check(api.chat(messages, **fields), "ChatCompletion")
     for chunk in api.chat_chunks(messages, stream_options={"include_usage": True}, **fields):
         check(chunk, "ChatCompletionChunk")

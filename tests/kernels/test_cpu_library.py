@@ -92,6 +92,7 @@ assert {each.candidate.name for each in chosen.values()} == {"reference", "torch
     run("-c", code)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(host.NAME != "AVX512", reason="needs a processor that can run the narrower vectors too")
 @pytest.mark.parametrize("name", ["AVX2", "NEON"])
 def test_the_kernels_are_right_with_the_vectors_of_other_processors(name):

@@ -8,12 +8,10 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "tests",
-    [
-        ["tests/kernels", "-k", "interpreter-"],
-        pytest.param(["tests/kernels/interpreted_reads.py"], marks=pytest.mark.slow),
-    ],
+    [["tests/kernels", "-k", "interpreter-"], ["tests/kernels/interpreted_reads.py"]],
     ids=["results", "reads"],
 )
 def test_the_triton_kernels_pass_the_kernel_tests_interpreted(tests):

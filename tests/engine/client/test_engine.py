@@ -167,6 +167,7 @@ def test_a_failed_start_names_its_cause_and_leaves_no_process(tiny_checkpoint, t
     assert not set(psutil.Process().children()) - set(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "fault", "busy", "cause"),
     [

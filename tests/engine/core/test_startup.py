@@ -28,6 +28,7 @@ def plant(monkeypatch):
     return lambda *names: monkeypatch.setenv("PLANT", " ".join(names))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "ranks", "kernel", "reason"),
     [

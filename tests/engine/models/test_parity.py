@@ -122,6 +122,7 @@ def test_the_tolerance_would_catch_swapped_position_axes(folder, references, mon
     assert logprob_gap(Harness(folder).answer(CONVERSATIONS["one image"], greedy(NEW_TOKENS)), references[1]) > 0.01
 
 
+@pytest.mark.slow
 def test_trained_weights_give_transformers_text_in_every_mode(smollm_checkpoint):
     conversations = [
         [user("What is the capital of France?")],

@@ -50,6 +50,7 @@ def cases(folder):
     return found | {name: (both, oracle.answer(both, STEPS, ignore_eos=True)) for name, both in same_for_both.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["tiny_checkpoint", "tiny_qwen2_checkpoint"])
 @pytest.mark.parametrize("ranks, chunk", [(1, 16), (2, 1024)])
 def test_answers_equal_those_of_transformers(checkpoint, ranks, chunk, request):

@@ -8,6 +8,7 @@ import pytest
 CASES = "test_graphs[awq]", "test_graphs_with_act_order_and_the_8_bit_cache"
 
 
+@pytest.mark.slow
 def test_the_engine_on_interpreted_packed_kernels_and_recorded_graphs_gives_transformers_answers(request):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]

@@ -18,6 +18,7 @@ from vl_engine.worker.startup_channel import StartupChannel
 from vl_kernels import ALL_GRAPHS
 
 
+@pytest.mark.slow
 def test_the_recorder_replays_graphs_rightly_and_exposes_planted_faults(request):
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]

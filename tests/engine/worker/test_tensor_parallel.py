@@ -66,6 +66,7 @@ def expected_scores(one_rank):
     return one_rank[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["data", "weights"])
 @pytest.mark.parametrize("ranks", [2, 4], ids=["2 ranks", "4 ranks with replicated KV heads"])
 def test_ranks_give_one_ranks_logprobs_chunked_and_cached(folder, expected, expected_scores, ranks, mode):
@@ -117,6 +118,7 @@ def test_collectives_and_pixels_of_the_encoder(tiny_checkpoint, tmp_path, monkey
     assert tap.longest_message < 56 * 56 * 3, "pixels go through shared memory"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["data", "weights"])
 def test_every_rank_warms_its_encoder_and_one_that_runs_out_of_memory_stops_none(tiny_checkpoint, tmp_path, mode):
     settings = {"max_num_seqs": 4, "max_num_batched_patches": 240, "async_scheduling": True}
@@ -143,6 +145,7 @@ def test_every_rank_warms_its_encoder_and_one_that_runs_out_of_memory_stops_none
         assert "out of memory" in str(crowded.error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "line", "fallbacks"),
     [

@@ -3,15 +3,15 @@
 import contextlib
 import json
 import logging
-from pathlib import Path
 
 import pytest
 
 from testbed.clusters import wait_until
 from tests.serve.servers import CHAT, HELLO, serving
+from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-ADAPTERS = Path(__file__).parents[3] / "demo"
+ADAPTERS = DEMO_FOLDER.parent
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ from tests.engine.inputs.media.files import QUADRANTS, encoded, gif, numbered_fr
 from tests.serve.servers import serving
 from vl_engine.demo.drawings import example, pdf_pages, write_pdf
 
+pytestmark = pytest.mark.slow
+
 DISPATCH_FILE = """async ([url, kind]) => {
     const bytes = Uint8Array.from(atob(url.split(",")[1]), (character) => character.charCodeAt(0));
     const transfer = new DataTransfer();

@@ -98,6 +98,7 @@ def oversized(folder):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_times_each_limit_is_refused_in_little_memory(tiny_checkpoint, tmp_path):
     cases = oversized(tmp_path)

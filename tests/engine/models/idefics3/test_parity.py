@@ -98,6 +98,7 @@ def test_two_ranks_answer_as_transformers_does(tmp_path, mode):
         assert tap.clips, "the second rank encodes too"
 
 
+@pytest.mark.slow
 def test_the_interpreted_triton_kernels_answer_as_transformers_does_in_graphs(request, tmp_path):
     pytest.importorskip("triton")
     messages = [user(picture(3, 150, 30), "What?")]

@@ -23,6 +23,7 @@ def folder(request):
         pytest.skip(f"{request.param} is not available: {error}")
 
 
+@pytest.mark.slow
 def test_answers_equal_those_of_transformers_alone_cached_batched_in_chunks_and_with_drafts(folder, reference_files):
     page = drawn_page(reference_files / "documents" / "mathfuncs.pdf").crop((0, 0, 2048, 800))
     conversations = [

@@ -99,6 +99,7 @@ def test_two_ranks_answer_as_transformers_does(tiny_qwen3_checkpoint, tmp_path, 
         assert tap.clips, "the second rank encodes too"
 
 
+@pytest.mark.slow
 def test_the_interpreted_triton_kernels_answer_as_transformers_does_in_graphs(request, tmp_path):
     pytest.importorskip("triton")
     messages = [*watching(frames(3, size=(64, 64))), user(picture(3, 40, 150), picture(4, 7, 5))]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from tests.kernels.test_self_test import TINY
 from vl_kernels import QuantizedMatrix, WeightFormat, self_test
+from vl_kernels.cpu.library import why_unavailable
 from vl_kernels.experts import Expert, Routing
 from vl_kernels.reference import experts as reference
 from vl_kernels.selection import table
@@ -119,6 +120,8 @@ def test_logits_that_are_not_finite_name_no_expert_out_of_range(target):
 
 
 def test_the_real_kernels_pass_the_self_test(target, monkeypatch, tmp_path):
+    if target.name == "reference" and (reason := why_unavailable()):
+        pytest.skip(reason)
     monkeypatch.setattr("vl_kernels.selection.timing.cache_folder", lambda _: tmp_path)
     monkeypatch.setattr(table, "OPERATIONS", {name: table.OPERATIONS[name] for name in ("route", "prepare_experts")})
     shapes = dataclasses.replace(TINY, experts=ExpertShapes(12, 3, INNER, (WeightFormat("int4", 32),)))

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vl_kernels.experts import Expert, Experts, Matrix, Routing, shape_of
 from vl_kernels.linear import Linear
 from vl_kernels.reference.activation import swiglu
-from vl_kernels.reference.linear import prepare_linear
 from vl_kernels.reference.quantized_linear import prepare_quantized
 
 
@@ -31,16 +31,14 @@ def prepare_experts(experts: Iterable[Expert], count: int) -> Experts:
         total = x.new_zeros((len(x), width), dtype=torch.float32)
         for index in routing.experts[routing.experts >= 0].unique().tolist():
             (gate_up, down), (tokens, choices) = products[index], torch.where(routing.experts == index)
-            total[tokens] += down(swiglu(gate_up(x[tokens]))) * routing.weights[tokens, choices, None]
+            total[tokens] += down(swiglu(gate_up(x[tokens].float()))) * routing.weights[tokens, choices, None]
         return total.to(x.dtype)
 
     return mixture
 
 
 def _product(matrix: Matrix) -> Linear:
-    """A quantised matrix multiplies in float32: rounding its weights to 16 bits, twice in a row, errs too much."""
+    """In float32. In 16 bits an expert would round six times or more, and could fail the self-test."""
     if isinstance(matrix, Tensor):
-        product, dtype = prepare_linear(matrix, None), matrix.dtype
-    else:
-        product, dtype = prepare_quantized(matrix, None), torch.float32
-    return lambda x: product(x.to(dtype))
+        return lambda x: F.linear(x, matrix.float())
+    return prepare_quantized(matrix, None)

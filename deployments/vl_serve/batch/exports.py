@@ -54,7 +54,7 @@ class MarkdownFolder(Export):
         if self._folder.is_file():
             raise StartupError(f"{self._folder.name} is a file, and Markdown goes into a folder. Name another output.")
         self._files = self._folder.names(recursive=True)
-        self._names, self._changed = json.loads(self._folder.read(_INDEX)) if _INDEX in self._files else ({}, [])
+        self._names, self._changed = json.loads(self._folder.read(_INDEX) if _INDEX in self._files else "[{}, []]")
         taken = {file.casefold() for file in self._names.values()}
         for name in (name for name in source.inputs if name not in self._names):
             stem, suffix = posixpath.splitext(source.file_name(name))

@@ -57,11 +57,11 @@ def question(args: argparse.Namespace, settings: EngineSettings) -> "Question":
         settings = settings.replace(mm_processor_kwargs=settings.mm_processor_kwargs | {"dpi": args.dpi})
     constraint = args.schema and StructuredOutputsParams(json=json.dumps(read_schema(args.schema)))
     # The checkpoint's top_k and top_p were chosen for its own temperature, not for the user's.
-    sampling = {"temperature": args.temperature, "top_k": 0, "top_p": 1.0} if args.temperature else {}
-    overridden = {name: value for name, value in sampling.items() if name not in settings.override_generation_config}
+    unlimited: dict[str, Any] = {"top_k": 0, "top_p": 1.0} if args.temperature else {}
+    sampling = {name: value for name, value in unlimited.items() if name not in settings.override_generation_config}
     temperature = (args.temperature or 0.0) if args.server else args.temperature  # its checkpoint is out of sight
     params = SamplingParams(
-        **overridden | {"temperature": temperature}, max_tokens=args.max_tokens, structured_outputs=constraint
+        temperature=temperature, max_tokens=args.max_tokens, structured_outputs=constraint, **sampling
     )
     prompt, per_document = args.prompt or "", bool(args.per_document)
     asked = Question(settings, params, prompt, args.system_prompt, args.pages, per_document, embeds)

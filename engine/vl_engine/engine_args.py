@@ -15,7 +15,8 @@ from vl_engine.errors import StartupError
 
 _NAMED_IN_NOTICE = 6  # vLLM's own EngineArgs passes about a hundred that change nothing here
 
-_NAMES = dict.fromkeys([*(declared.name for declared in EngineSettings.declarations()), *PEER_FLAGS])
+_SETTINGS = [declared.name for declared in EngineSettings.declarations()]
+_NAMES = dict.fromkeys([*_SETTINGS, *PEER_FLAGS, "override_pooler_config"])  # the last is vLLM's older name
 _FIELDS = [(name, Any, None) for name in _NAMES if name != "model" and not keyword.iskeyword(name)]
 
 EngineArgs: Any = dataclasses.make_dataclass(

@@ -69,6 +69,8 @@ class ArgumentSorter:
         for key, value in arguments:
             head, *path = key.split(".")
             name, negated = self.canonical(head)
+            if value is None and name in given:  # `EngineArgs` passes every name of a setting
+                continue
             try:
                 if negated:
                     value = not switch(value)

@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 import shutil
+from dataclasses import asdict
 
 import pytest
 
@@ -11,6 +12,7 @@ from vl_engine import StartupError
 from vl_engine.checkpoints.checkpoint import Checkpoint
 from vl_engine.checkpoints.loader import plain_model
 from vl_engine.config.settings import EngineSettings
+from vl_engine.engine_args import EngineArgs, engine_settings
 from vl_engine.models.pooling import PoolingConfig
 from vl_engine.planning.plan import make_plan
 from vl_serve.cli import flags, parse
@@ -84,3 +86,11 @@ def test_a_plan_counts_no_head_and_no_sampler(reference_files):
 
     chat, embedding = plan("Qwen3-VL-8B-Instruct"), plan("Qwen3-VL-Embedding-8B")
     assert chat.options[0].memory.weights - embedding.options[0].memory.weights == 151936 * 4096 * 2
+
+
+@pytest.mark.parametrize("name", ["pooler_config", "override_pooler_config"])
+def test_engine_args_take_the_poolers_config_by_either_name(name):
+    given = {"dimensions": 32}
+    settings = engine_settings(asdict(EngineArgs("model", **{name: given})))
+    assert settings.pooler_config == engine_settings({"model": "model", "pooler_config": given}).pooler_config
+    assert settings.pooler_config != engine_settings({"model": "model"}).pooler_config

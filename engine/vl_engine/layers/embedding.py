@@ -6,7 +6,7 @@ from torch import Tensor
 
 from vl_engine.layers.lora import LoraLayout
 from vl_engine.layers.module import LayerContext, LoadContext, Module
-from vl_engine.layers.quantization.method import Projection
+from vl_engine.layers.quantization.shards import Projection
 from vl_engine.layers.tensors import TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
 from vl_kernels import LoraRows, LoraStack
 

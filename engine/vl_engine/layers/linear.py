@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vl_engine.layers.lora import LoraLayout
 from vl_engine.layers.module import LayerContext, LoadContext, Module
-from vl_engine.layers.quantization.method import Projection
+from vl_engine.layers.quantization.shards import Projection
 from vl_engine.layers.tensors import TensorSpec, TensorSpecs, WeightSource, pad_to_multiple
 from vl_kernels import LoraRows, LoraStack
 from vl_kernels.quantized import Fp8Layout, Fp8Linear, Fp8Rows

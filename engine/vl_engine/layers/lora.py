@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vl_engine.layers.quantization.method import Projection
+from vl_engine.layers.quantization.shards import Projection
 from vl_engine.layers.tensors import TensorSpec
 
 

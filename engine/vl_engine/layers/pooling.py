@@ -9,7 +9,7 @@ from torch import Tensor
 from vl_engine.layers.embedding import ParallelLMHead, VocabParallelEmbedding
 from vl_engine.layers.lora import LoraLayout
 from vl_engine.layers.module import LayerContext, LoadContext
-from vl_engine.layers.quantization.method import Projection
+from vl_engine.layers.quantization.shards import Projection
 from vl_engine.layers.tensors import TensorSpecs
 from vl_kernels import LoraRows
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vl_engine.layers.parallel import TensorParallelRank
-from vl_engine.layers.quantization.method import Projection
-from vl_engine.layers.quantization.shards import arranged, cut_groups
+from vl_engine.layers.quantization.shards import Projection, arranged, cut_groups
 from vl_kernels import WeightFormat
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from vl_engine.errors import StartupError
 from vl_engine.layers.experts.storage import StoredExperts
-from vl_engine.layers.quantization.method import Projection, ReadTensor
-from vl_engine.layers.quantization.shards import MatrixShard
+from vl_engine.layers.quantization.method import ReadTensor
+from vl_engine.layers.quantization.shards import MatrixShard, Projection
 from vl_kernels import QuantizedMatrix
 from vl_kernels.experts import Expert, Matrix, select_outputs, shape_of
 

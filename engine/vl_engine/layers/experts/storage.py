@@ -10,7 +10,8 @@ from functools import cache
 
 from torch import Tensor
 
-from vl_engine.layers.quantization.method import LinearMethod, Projection, ReadTensor
+from vl_engine.layers.quantization.method import LinearMethod, ReadTensor
+from vl_engine.layers.quantization.shards import Projection
 from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs
 
 _FUSED_SUFFIXES = ("", "_scale_inv", "_scale")  # of the tensors that a matrix would call `weight` and so on

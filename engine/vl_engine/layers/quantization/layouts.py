@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from vl_engine.errors import StartupError
-from vl_engine.layers.quantization.method import Projection, ReadTensor
+from vl_engine.layers.quantization.method import ReadTensor
 from vl_engine.layers.quantization.schemes import Scheme
-from vl_engine.layers.quantization.shards import MatrixShard, cut_groups, take
+from vl_engine.layers.quantization.shards import MatrixShard, Projection, cut_groups, take
 from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs
 from vl_kernels.quantized import FP8, FP8_MAX, QuantizedMatrix, unpack_nibbles
 

@@ -1,39 +1,16 @@
 """The interface between a linear layer and the format of its weights, and the format of unquantised ones."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from vl_engine.layers.quantization.shards import MatrixShard, Projection
 from vl_engine.layers.tensors import StoredTensor, TensorSpec, TensorSpecs, WeightSource, is_reordered, pad_to_multiple
 from vl_kernels import Kernels, Linear, WeightFormat
 
-if TYPE_CHECKING:
-    from vl_engine.layers.quantization.shards import MatrixShard
-
 ReadTensor = Callable[[str], Tensor]  # the rank's shard of a declared tensor, on the device
-
-
-@dataclass(frozen=True)
-class Projection:
-    """One linear module of the checkpoint, such as `model.layers.0.self_attn.q_proj`, and this rank's shard of it."""
-
-    name: str
-    outputs: int
-    inputs: int
-    shard_dim: int  # of its [outputs, inputs] matrix
-    shards: tuple[range, ...]  # only one, if they are inputs
-
-    @property
-    def local_outputs(self) -> int:
-        return self.outputs if self.shard_dim else sum(map(len, self.shards))
-
-    @property
-    def local_inputs(self) -> range:
-        return self.shards[0] if self.shard_dim else range(self.inputs)
 
 
 class LinearMethod:
@@ -81,7 +58,7 @@ class LinearMethod:
         """The rank's matrix, [outputs, inputs]."""
         return read(f"{projection.name}.weight")
 
-    def read_packed(self, projection: Projection, read: ReadTensor) -> "MatrixShard | None":
+    def read_packed(self, projection: Projection, read: ReadTensor) -> MatrixShard | None:
         """The rank's matrix, if it is quantised."""
         return None
 

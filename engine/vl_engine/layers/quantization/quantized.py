@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from vl_engine.layers.quantization.layouts import StoredLayout
-from vl_engine.layers.quantization.method import LinearMethod, Projection, ReadTensor
+from vl_engine.layers.quantization.method import LinearMethod, ReadTensor
 from vl_engine.layers.quantization.schemes import Quantization
-from vl_engine.layers.quantization.shards import MatrixShard, arranged
+from vl_engine.layers.quantization.shards import MatrixShard, Projection, arranged
 from vl_engine.layers.tensors import StoredTensor, TensorSpecs
 from vl_kernels import Kernels, Linear, QuantizedMatrix, WeightFormat
 from vl_kernels.shapes import GROUP_MULTIPLE, quantized_workspace_bytes

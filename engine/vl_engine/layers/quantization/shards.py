@@ -8,9 +8,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vl_engine.layers.quantization.method import Projection
 from vl_kernels import QuantizedMatrix, WeightFormat
 from vl_kernels.shapes import GROUP_MULTIPLE
+
+
+@dataclass(frozen=True)
+class Projection:
+    """One linear module of the checkpoint, such as `model.layers.0.self_attn.q_proj`, and this rank's shard of it."""
+
+    name: str
+    outputs: int
+    inputs: int
+    shard_dim: int  # of its [outputs, inputs] matrix
+    shards: tuple[range, ...]  # only one, if they are inputs
+
+    @property
+    def local_outputs(self) -> int:
+        return self.outputs if self.shard_dim else sum(map(len, self.shards))
+
+    @property
+    def local_inputs(self) -> range:
+        return self.shards[0] if self.shard_dim else range(self.inputs)
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,7 @@ def samples(workload, unit, **values):
     ]
 
 
+@pytest.mark.slow
 def test_features_run_through_both_http_apis(run):
     features = ["start-up", "repeat", "short-video", "sampling", "logprobs", "new-schema"]
     status, measured = run("--workloads", *features, "--interfaces", "chat", "responses", "--rounds", "1")
@@ -51,6 +52,7 @@ def test_features_run_through_both_http_apis(run):
     assert all(answer.cached_tokens for each in measured if each.workload == "repeat" for answer in each.answers)
 
 
+@pytest.mark.slow
 def test_4_bit_weights_take_turns_with_unquantised_ones_and_a_broken_peer_stops_nothing(run, tmp_path, capsys):
     status, measured = run("--workloads", "4-bit", "--interfaces", "llm", "--vllm", shutil.which("false"))
     assert status == 0
@@ -70,6 +72,7 @@ def test_pages_are_embedded_and_documents_reranked(run, tmp_path, monkeypatch):
     assert (status, values) == (0, {"embed-pages": [32, 32], "rerank": [2]})
 
 
+@pytest.mark.slow
 def test_a_batch_job_is_timed(run):
     status, [job] = run("--workloads", "thumbnails", "--interfaces", "batch")
     assert status == 0 and job.value and [answer.output_tokens for answer in job.answers] == [4, 4]
@@ -86,6 +89,7 @@ def test_systems_get_the_same_requests_and_only_cached_workloads_repeat_anything
         assert len({json.dumps(turn["content"][0]) for turn in turns}) == different
 
 
+@pytest.mark.slow
 def test_a_page_as_a_png_gives_the_answer_of_its_pdf(pdf):
     model = str(standins.cached(standins.tiny))
     pages = [content.requests(BY_NAME["pages"], "1", [pdf], png_model)[0]["messages"] for png_model in (None, model)]

@@ -12,6 +12,8 @@ from testbed.deployed import paused
 from tests.serve.servers import CHAT, HELLO, Api
 from vl_engine.demo.drawings import example
 
+pytestmark = pytest.mark.slow
+
 
 def by_replica(api, name):
     samples = [

@@ -81,6 +81,7 @@ def test_a_run_that_ended_unread_is_logged_and_closes_a_server_that_has_no_other
     assert len(run("--non-blocking", "prod.yaml", running=False)) == 1
 
 
+@pytest.mark.slow
 def test_the_key_of_serve_run_takes_effect_outlasts_it_gives_way_to_the_next_and_is_in_no_log(tmp_path):
     config, port = read_config("demo.yaml"), free_port()
     config["http_options"]["port"] = port

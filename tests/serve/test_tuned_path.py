@@ -12,6 +12,8 @@ from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import example
 from vl_serve.cli import main
 
+pytestmark = pytest.mark.slow
+
 FLAGS = "--device cpu --async-scheduling --max-num-seqs 2 --max-num-batched-tokens 16 --max-num-batched-patches 256"
 
 

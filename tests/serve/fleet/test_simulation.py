@@ -14,6 +14,7 @@ def test_a_lone_request_takes_what_the_rates_say(policies):
     assert result.p99_s == pytest.approx(2 * HOP_S + RATES.step_s + 1000 * RATES.prefill_token_s)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_our_policies_answer_sooner_at_no_more_cost(seed):
     """As long as the documented run. In one of half that, the first burst meets the fleet's arbitrary first size."""

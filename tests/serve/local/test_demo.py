@@ -9,6 +9,7 @@ from benchmarks.service import launched
 from testbed.standins import SMOLVLM, downloaded
 
 
+@pytest.mark.slow
 def test_the_demo_describes_its_photo_and_stays_up():
     try:
         downloaded(SMOLVLM)

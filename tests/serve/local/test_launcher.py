@@ -23,6 +23,8 @@ from tests.serve.servers import Api
 from vl_engine.checkpoints.checkpoint import DEMO_FOLDER
 from vl_engine.demo.drawings import KINDS, SIZES, example
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):

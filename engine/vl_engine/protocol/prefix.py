@@ -72,11 +72,15 @@ def branch_lengths(prompt: Prompt) -> tuple[int, ...]:
 
 
 def checkpoint_lengths(prompt: Prompt) -> tuple[int, ...]:
-    """Where a recurrent state is worth saving: at the branch points, after each image and video, and at the end."""
+    """Where a recurrent state is worth saving: at the branch points, after each image and video, and at the end.
+
+    Also before the first image, which the next request may replace, or drop as an agent drops its oldest screenshot.
+    """
     last = len(prompt.token_ids) - 1
-    # A token that closes the item follows its last span.
+    # A token opens an item before its first span, and another closes it after its last.
+    first = (max(span.start - 1, 0) for span in prompt.spans[:1])
     ends = (span.end + 1 for span in prompt.spans if not span.rows or span.rows.stop == span.media.grid.tokens)
-    lengths = (*prompt.branch_points, *ends, *range(0, last, PROMPT_CHECKPOINT_TOKENS), last)
+    lengths = (*prompt.branch_points, *first, *ends, *range(0, last, PROMPT_CHECKPOINT_TOKENS), last)
     return tuple(sorted({min(length, last) // PAGE_SIZE * PAGE_SIZE for length in lengths}))
 
 

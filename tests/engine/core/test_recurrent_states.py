@@ -241,6 +241,25 @@ def test_each_step_of_an_agent_prefills_only_what_is_new_with_few_slots(keeps_an
             assert shared >= len(answers[-2].prompt.token_ids) and again <= 64
 
 
+def test_an_agent_that_keeps_only_its_last_screenshots_computes_again_only_from_the_one_that_it_drops():
+    harness, answers = Harness(cached_hybrid()), []
+    action = {"role": "assistant", "content": "I click on the blue button beside the boat, and then I wait. " * 3}
+    for step in range(6):
+        turns = [user(picture(old, 192, 128) if old > step - 3 else "Omitted.", "Go on.") for old in range(step + 1)]
+        messages = [SYSTEM, *(each for turn in turns for each in (turn, action))][:-1]
+        answers.append(harness.answer(messages, greedy(1)))
+    assert max(recomputed(later, [earlier])[0] for earlier, later in itertools.pairwise(answers)) <= 32
+
+
+def test_a_flood_of_short_prompts_does_not_evict_the_checkpoint_that_saves_a_long_one():
+    harness, rng = Harness(cached_hybrid(), state_slots=6, max_num_seqs=2), random.Random(0)
+    document = Prompt(rng.choices(range(300), k=900))
+    harness.answer(document, greedy(1))
+    for _ in range(12):
+        harness.answer(latest := Prompt(rng.choices(range(300), k=40)), greedy(1))
+    assert [harness.answer(each, greedy(1)).report.cached_tokens for each in (latest, document)] == [32, 896]
+
+
 def with_history(prompt, last, turn):
     history = last.prompt.token_ids + last.token_ids
     spans = tuple(dataclasses.replace(span, start=span.start + len(history)) for span in turn.spans)

@@ -160,11 +160,15 @@ _IGNORED = (
     ),
     ignored("A batch job writes its results as they come, and serves no metrics.", "output-tmp-dir= url="),
     ignored(
-        "It concerns other kinds of model.",
+        "Recurrent states are kept in float32, and saved where requests branch.",
         """mamba-backend= mamba-config= mamba-ssu-algorithm= mamba-block-size= mamba-cache-dtype= mamba-ssm-cache-dtype=
         mamba-cache-mode= mamba-cache-philox-rounds= enable-mamba-cache-stochastic-rounding
         enable-mamba-shared-prefix-checkpoint use-replayssm replayssm-buffer-len= prefix-cache-state-budget=
-        prefix-cache-decode-state-interval= gdn-prefill-backend= kda-prefill-backend= kda-decode-backend=
+        prefix-cache-decode-state-interval= gdn-prefill-backend=""",
+    ),
+    ignored(
+        "It concerns other kinds of model.",
+        """kda-prefill-backend= kda-decode-backend=
         sparse-indexer-topk-backend= disable-sliding-window swa-bounded-replay kv-sharing-fast-prefill
         dllm-block-length= dllm-unmasking-strategy= dllm-denoising-steps= dllm-confidence-threshold= diffusion-config=
         engram-config= enable-flash-late-interaction cohere-is-reasoning-model cohere-format=
@@ -201,7 +205,7 @@ _REFUSED = (
         enable-prompt-adapter prompt-adapters=...""",
     ),
     refused(
-        "No draft model is run, and speculation from text is on by default. Leave it out: the answers stay the same.",
+        "No draft model is run. Drafts from text and an MTP head are on by default, so leave it out.",
         "speculative-algorithm= speculative-draft-model=",
     ),
     refused(

@@ -208,7 +208,8 @@ class ModelRunner:
         """Without `eager` this is what a graph captures, and so may depend on nothing but the shape and tensors."""
         if self._head:
             views = split(flat, shape)
-            self._head.correct(views, shape.decodes, self.states and self.states.batch(shape, views.query_starts))
+            states = self.states.batch(shape, views.query_starts) if self.states else None
+            self._head.correct(views, shape.decodes, states)
         return self._model.decoder(self._forward_batch(flat, shape, eager, media, adapter_slots, may_share))
 
     def _forward_batch(

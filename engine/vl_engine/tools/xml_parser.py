@@ -40,7 +40,7 @@ _ANY_VALUE = [Variant([])]
 
 
 class XmlParser(ToolCallParser):
-    """A value that can only be a string is streamed, and any other is sent once it has ended."""
+    """A value that can only be free text is streamed, and any other is sent once it has ended."""
 
     def __init__(self, tools: ToolSet) -> None:
         super().__init__(tools)
@@ -149,7 +149,9 @@ class XmlParser(ToolCallParser):
         self._delta(None, _quoted(text)[1:-1])
 
     def _is_text(self, pieces: list[str]) -> bool:
-        """Whether a value that begins so can only be a string."""
+        """Whether a value that begins so can only be this very string."""
+        if any(variant.values is not None for variant in self._variants):  # it may be one of those, in quotes or spaces
+            return False
         others = {kind for variant in self._variants for kind in variant.types} ^ {"string"}
         return not others or (others <= {"null", "boolean"} and sum(map(len, pieces)) > _LONGEST_CONSTANT)
 

@@ -71,6 +71,8 @@ def arguments(text, tools):
         ({"anyOf": [TEXT, {"type": "integer", "minimum": 5}]}, "5", 5),
         ({"enum": ["1", 2]}, "1", "1"),
         ({"enum": ["1", 2]}, "2", 2),
+        ({"enum": ["fast", "slow"]}, '"fast"', "fast"),
+        ({"enum": ["auto", False]}, " false ", False),
         ({"$ref": "#/$defs/code"}, "12", "12"),
         ({"$ref": "#/properties/a"}, "12", 12),
         ({}, "[1]", [1]),

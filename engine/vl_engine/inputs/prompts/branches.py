@@ -13,8 +13,8 @@ class BranchFinder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._turn = tokenizer.special_ids.get(_TURN, -1)
-        self._system, self._user, self._assistant, self._result = (
-            tokenizer.encode(f"{_TURN}{role}") for role in ("system", "user", "assistant\n", "user\n<tool_response")
+        self._system, self._assistant, self._result = (
+            tokenizer.encode(f"{_TURN}{role}") for role in ("system", "assistant\n", "user\n<tool_response")
         )
         self._whole_result = tokenizer.encode(f"{_TURN}user\n<tool_response>")  # where the tag is one token
 
@@ -22,7 +22,8 @@ class BranchFinder:
         """How many tokens each of three later requests would share, in order.
 
         Another conversation shares the system prompt and the tools. The next step may not send the last answer back
-        as it was written. And at a user's next question, templates drop the reasoning since the previous one.
+        as it was written. And at a user's next question, templates drop the reasoning since the previous one. A later
+        system message counts as a question, since it passes through the template as one.
         """
 
         def is_at(start: int, header: list[int]) -> bool:
@@ -34,7 +35,7 @@ class BranchFinder:
         for start in starts:
             if is_at(start, self._assistant):
                 answers.append(start + len(self._assistant))
-            elif is_at(start, self._user) and not (is_at(start, self._result) or is_at(start, self._whole_result)):
+            elif not (is_at(start, self._result) or is_at(start, self._whole_result)):
                 answers.clear()
         return tuple(sorted({opening, *answers[:1], *answers[-1:]} - {0}))
 

@@ -122,3 +122,11 @@ def test_each_later_request_departs_just_after_a_branch_point(template, name):
         pairs = zip(prompt.token_ids, chat(later, using, tools=TOOLS).token_ids, strict=False)
         shared = next((index for index, (a, b) in enumerate(pairs) if a != b), len(prompt.token_ids))
         assert any(0 <= shared - point <= header for point in prompt.branch_points)
+
+
+def test_a_later_system_message_moves_the_branch_point_as_a_question_does(template):
+    using, step = _builder(template(LARGE)), [calling("{}"), RESULT]
+    steps = [QUESTION, *step, SYSTEM, *step * 3]
+    prompt, later = (chat(each, using, tools=TOOLS) for each in (steps, [*steps, *step, SYSTEM]))
+    shared = next(index for index, (a, b) in enumerate(zip(prompt.token_ids, later.token_ids, strict=False)) if a != b)
+    assert any(0 <= shared - point <= len("<think>") for point in prompt.branch_points)

@@ -26,7 +26,3 @@ class StateCache:
 
     def __getitem__(self, layer: Module) -> DeltaState:
         return self._layers[layer]
-
-    def copy(self, source: int, target: int) -> None:
-        for tensor in self.all_layers.matrices, self.all_layers.windows:
-            tensor[:, target] = tensor[:, source]

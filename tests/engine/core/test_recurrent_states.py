@@ -183,6 +183,20 @@ def test_an_answer_that_fails_over_goes_on_as_it_would_have():
     assert harness.answer(messages, params).token_ids == solo.token_ids[20:]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_next_turn_resumes_from_a_state_that_was_saved_among_unread_drafts(seed):
+    harness = free_drafts(Harness(cached_right_head(), async_scheduling=True))
+    solo = Harness(cached_right_head(), enable_prefix_caching=False, enable_speculation=False)
+    tokens = list(range(20))
+    for turn in range(3):
+        params = SamplingParams(seed=seed, max_tokens=32, logprobs=2, ignore_eos=True)
+        ours, expected = (each.answer(Prompt(tokens), params) for each in (harness, solo))
+        assert_same(ours, expected)
+        assert ours.report.cached_tokens == 32 * turn
+        tokens = tokens + ours.token_ids
+    assert 0 < harness.core.counters.accepted_draft_tokens < harness.core.counters.draft_tokens
+
+
 def test_logits_that_are_not_finite_leave_no_checkpoint(monkeypatch):
     harness = Harness(cached_hybrid())
     merge = harness.model.vision.merge

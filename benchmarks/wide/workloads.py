@@ -40,18 +40,18 @@ QWEN_ADAPTERS = replace(QWEN, adapters=4, control=(NO_ADAPTERS, QWEN))
 # vLLM's 4-bit kernels for a CPU take no float32.
 QWEN_4_BIT = replace(QWEN, model="qwen2_5_vl-awq", vllm_settings={"dtype": "bfloat16"}, control=(UNQUANTISED, QWEN))
 EMBEDDING = Setup("qwen3_vl-embed", random_weights=True, settings={"runner": "pooling"})
+_AS_CLASSIFIER = {
+    "architectures": ["Qwen3VLForSequenceClassification"],
+    "classifier_from_token": ["no", "yes"],
+    "is_original_qwen3_reranker": True,
+}
 # vLLM's published command line. Its template is Qwen's prompt, which vl-serve would write by itself.
 RERANKER = replace(
     QWEN3,
-    settings={
-        "runner": "pooling",
-        "hf_overrides": {
-            "architectures": ["Qwen3VLForSequenceClassification"],
-            "classifier_from_token": ["no", "yes"],
-            "is_original_qwen3_reranker": True,
-        },
-    },
+    settings={"runner": "pooling", "hf_overrides": _AS_CLASSIFIER},
     vllm_settings={
+        # It needs this key where Qwen's config.json has it, and transformers no longer writes it there.
+        "hf_overrides": _AS_CLASSIFIER | {"text_config": {"tie_word_embeddings": True}},
         "chat_template": f"<|im_start|>system\n{JUDGE_PROMPT}<|im_end|>\n<|im_start|>user\n"
         f"<Instruct>: {SCORE_INSTRUCTION}"
         "<Query>:{{ messages[0].content }}\n<Document>:{{ messages[1].content }}<|im_end|>\n"

@@ -18,6 +18,8 @@ MIN_IMAGE_PIXELS, MAX_IMAGE_PIXELS = 4 * _TOKEN_PIXELS, 1800 * _TOKEN_PIXELS  # 
 MIN_FRAME_PIXELS, MAX_FRAME_PIXELS = 128 * _TOKEN_PIXELS, 768 * _TOKEN_PIXELS
 VIDEO_FPS, MAX_FRAMES = 1.0, 64
 LISTED_FPS, LISTED_PIXELS = 2.0, 7680 * _TOKEN_PIXELS  # of a video that is given as frames, over all its pairs
+# qwen-vl-utils first resizes each of those frames as an image whose tokens are twice as wide as the model's.
+LISTED_ROUNDING = {"token_side": 64, "min_pixels": 4 * 64**2, "max_pixels": 16384 * 64**2}
 
 
 @dataclass(frozen=True)

@@ -235,6 +235,18 @@ def test_a_template_in_vllms_form_gives_the_same_tokens(reranker_checkpoint, sco
     assert Pooler(reranker_checkpoint, chat_template=template).ids(DOCUMENTS, QUERY) == [ids for ids, _ in scores]
 
 
+def test_listed_frames_are_rounded_and_paired_as_in_qwens_scripts(embedder, embedding_oracle):
+    def resized(frame, size):
+        pixels = torch.from_numpy(np.array(frame)).permute(2, 0, 1)[None]
+        pixels = torch.nn.functional.interpolate(pixels, size[::-1], mode="bicubic", antialias=True)
+        return pixels[0].permute(1, 2, 0).numpy()
+
+    # The sizes are those of qwen-vl-utils 0.0.14. Resized once, these frames would be 448x320.
+    frames = [picture(seed, 300, 200) for seed in range(3)]
+    paired = [resized(resized(each, (320, 192)), (480, 288)) for each in [*frames, frames[-1]]]
+    assert_equal(embedder.run([{"video": frames}]), [embedding_oracle.embed({"video": paired})])
+
+
 def test_media_get_the_sizes_of_qwens_scripts(embedding_checkpoint):
     def media(item):
         return pooler.prepare([item]).generation.requests[0].prompt.media[0]

@@ -176,6 +176,12 @@ def test_a_flag_that_could_change_an_answer_is_refused_by_name(words, capsys):
     assert message.startswith(f"{words.split()[0].partition('.')[0]} is ")
 
 
+def test_minerus_logits_processor_is_accepted_and_no_other():
+    assert settings("demo --logits-processors mineru_vl_utils:MinerULogitsProcessor") == settings("demo")
+    with pytest.raises(StartupError, match="no plug-in code is loaded"):
+        settings("demo --logits-processors other:Processor")
+
+
 CONFIG = """\
 # A comment
 model: demo

@@ -45,6 +45,7 @@ from vl_engine.inputs.media.stored import StoredFile
 from vl_engine.inputs.media.timeline import VideoSampling
 from vl_engine.inputs.media.video import FrameList, SampledVideo, VideoSampler, file_digest, sample_listed
 from vl_engine.models import pooling
+from vl_engine.models.qwen.resize import smart_resize
 from vl_engine.protocol.request import Media, PixelSource, Resize
 
 T = TypeVar("T")
@@ -406,7 +407,8 @@ class _PromptMediaReader:
         self, ref: MediaRef, frames: list[tuple[Picture, bytes]], times: list[float], rate: float, share: int
     ) -> Media:
         missing = -len(frames) % ref.options.temporal_patch_size
-        frames, times = frames + frames[-1:] * missing, times + times[-1:] * missing
+        filler_time = len(frames) / rate if ref.options.as_qwen_vl_utils else times[-1]
+        frames, times = frames + frames[-1:] * missing, times + [filler_time] * missing
         pictures = tuple(picture for picture, _ in frames)
         original, pairs = pictures[0].size, len(pictures) // ref.options.temporal_patch_size
         if any(picture.size != original for picture in pictures):
@@ -416,17 +418,19 @@ class _PromptMediaReader:
                 f"{ref.param} has over {self._settings.max_video_pixels} pixels in all its frames (max_video_pixels).",
                 ref.param,
             )
-        size = ref.options.frame_size(original, pairs, share)
+        is_rounded = ref.options.as_qwen_vl_utils and not ref.options.resized_width
+        via = smart_resize(original, **pooling.LISTED_ROUNDING) if is_rounded else None
+        size = ref.options.frame_size(via or original, pairs, share)
         digests = [hashlib.sha256(digest).digest() for _, digest in frames]
         media = self._make_media(
-            ref, b"list" + b"".join(digests), original, Resize(size), FrameList(pictures, size), pairs
+            ref, b"list" + b"".join(digests), original, Resize(size, via=via), FrameList(pictures, size, via), pairs
         )
         return dataclasses.replace(
             media,
             seconds_per_grid=ref.options.temporal_patch_size / rate,
             decoded_frames=len(pictures),
             frame_times=tuple(times),
-            piece_keys=self._piece_keys(digests, pairs, "list", size),
+            piece_keys=self._piece_keys(digests, pairs, "list", size, via),
         )
 
     async def _video(self, ref: MediaRef, source: Any) -> _UnsizedVideo:

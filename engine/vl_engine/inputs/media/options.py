@@ -93,6 +93,7 @@ class MediaOptions:
     sample_fps: float | None = None
     metadata: FrameMetadata = FrameMetadata()
     do_sample_frames: bool = False
+    as_qwen_vl_utils: bool = False  # frames are resized twice, and one that fills the last pair has a time of its own
     as_video: "MediaOptions | None" = None  # of an image, in case it turns out to be an animation
 
     def overlaid(self, asked: Mapping[str, Any], param: str) -> Self:

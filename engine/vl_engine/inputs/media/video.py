@@ -18,9 +18,10 @@ from vl_engine.inputs.children import ChildCrashError
 from vl_engine.inputs.isolation import IsolatedRunner
 from vl_engine.inputs.media.image import Picture
 from vl_engine.inputs.media.options import CONTRASTING, Colour, MediaOptions, Size
-from vl_engine.inputs.media.pixels import resize
+from vl_engine.inputs.media.pixels import resize, resized
 from vl_engine.inputs.media.sources import head
 from vl_engine.inputs.media.timeline import Timeline, VideoSampling
+from vl_engine.protocol.request import Resize
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,9 +50,13 @@ class FrameList(_VideoSource):
 
     pictures: tuple[Picture, ...]  # whole pairs
     size: Size
+    via: Size | None = None  # a size that each is resized to first
 
     def load_while(self, wanted: Callable[[], bool]) -> "Tensor | None":
-        return _stack((picture.pixels() for picture in self.pictures), len(self.pictures), self.size, wanted)
+        frames = (picture.pixels() for picture in self.pictures)
+        if self.via:
+            frames = (resized(pixels, Resize(self.via)) for pixels in frames)
+        return _stack(frames, len(self.pictures), self.size, wanted)
 
     def from_frame(self, first: int) -> Self:
         return replace(self, pictures=self.pictures[first:])

@@ -251,14 +251,15 @@ def _embedding_conversation(given: Item | Conversation, instruction: str | None)
 
 
 def _sampled_as_qwen_does(ref: MediaRef) -> MediaRef:
-    """A plain list of frames is thinned to max_frames, and has a rate and a budget of pixels of its own."""
+    """A plain list of frames is thinned to max_frames, and has a rate, a budget of pixels and a rounding of its own."""
     options = ref.options
     if not ref.is_frame_list or options.do_sample_frames or options.metadata != FrameMetadata():
         return ref
     count = min(len(ref.source), options.max_frames or len(ref.source))
     frames = [ref.source[index] for index in np.linspace(0, len(ref.source) - 1, count, dtype=int)]
     rate = options.sample_fps or (recipe.LISTED_FPS if options.fps == recipe.VIDEO_FPS else options.fps)
-    options = dataclasses.replace(options, sample_fps=rate, total_pixels=options.total_pixels or recipe.LISTED_PIXELS)
+    pixels = options.total_pixels or recipe.LISTED_PIXELS
+    options = dataclasses.replace(options, sample_fps=rate, total_pixels=pixels, as_qwen_vl_utils=True)
     return replace(ref, source=frames, options=options)
 
 

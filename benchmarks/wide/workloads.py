@@ -55,7 +55,7 @@ RERANKER = replace(
         "chat_template": f"<|im_start|>system\n{JUDGE_PROMPT}<|im_end|>\n<|im_start|>user\n"
         f"<Instruct>: {SCORE_INSTRUCTION}"
         "<Query>:{{ messages[0].content }}\n<Document>:{{ messages[1].content }}<|im_end|>\n"
-        "{{ '<|im_start|>assistant\\n' }}"
+        "{{ '<|im_start|>assistant\\n' }}",
     },
 )
 SMOLVLM = Setup("HuggingFaceTB/SmolVLM-256M-Instruct")

@@ -33,6 +33,7 @@ from vl_serve.verify.stages import Finding, Outputs
 
 TOLERANCE = 1e-4  # in float32: of each value of a unit vector, or of a score
 _DOCUMENT = "A red circle lies to the left of a blue square."  # for a question that comes with no picture
+_QUERY = "What does this show?"  # for a prompt that is one image or video, which becomes the document
 
 
 async def build(
@@ -129,7 +130,7 @@ def _as_pair(item: Item) -> tuple[Item, Item]:
     if not item.media:
         return item, Item([_text(_DOCUMENT)], [], item.param)
     last = max(index for index, part in enumerate(item.parts) if part["type"] != "text")
-    rest = item.parts[:last] + item.parts[last + 1 :] or [_text(recipe.EMPTY_TEXT)]
+    rest = item.parts[:last] + item.parts[last + 1 :] or [_text(_QUERY)]
     return Item(rest, item.media[:-1], item.param), Item([item.parts[last]], item.media[-1:], item.param)
 
 

@@ -135,7 +135,7 @@ def _run(args: argparse.Namespace, source: "Source", provenance: Any, answer: An
         run_job(ledger, export, answer)
     succeeded = batch_report.summary(ledger)
     batch_report.notice(ledger)
-    batch_report.say(f"The output is {source_name(output)}.")
+    batch_report.say(f"Saved to {source_name(output)}.")
     return 0 if succeeded else 1
 
 

@@ -180,6 +180,6 @@ class DocumentSource:
             made_with = self._provenance.made_with | {"stamp": file.stamp}  # from before it is read
             yield FileTask(self.question, file.location, made_with, None if pages == [WHOLE] else count, tuple(pages))
 
-    def file_name(self, name: str) -> str:
-        """Its path below the deepest folder that holds all that --files names."""
-        return "/".join(part for part in name.split("/")[self._root :] if part.strip("."))
+    def file_name(self, name: str) -> tuple[str, str]:
+        """Its path below the deepest folder that holds all that --files names, as a stem and a suffix."""
+        return os.path.splitext("/".join(part for part in name.split("/")[self._root :] if part.strip(".")))

@@ -1,5 +1,6 @@
 """The outputs for people, Markdown and CSV. They are made from the records in a hidden store beside them."""
 
+import hashlib
 import html
 import json
 import posixpath
@@ -13,6 +14,7 @@ from vl_serve.batch.storage import Folder
 from vl_serve.batch.table import Table
 
 _INDEX = ".vl-serve/files.json"  # each input's file, and the inputs whose file may differ from their records
+_LONGEST_STEM = 230  # bytes, of the 255 that a file's name may have
 
 
 class Export:
@@ -34,10 +36,10 @@ class Export:
 
 class CsvFile(Export):
     def __init__(self, location: str, source: Source, table: Table) -> None:
-        parent, self._name = posixpath.split(location)
+        parent, self._name = posixpath.split(location.rstrip("/"))
         self._folder, self._table = Folder(parent, f".{self._name}.new"), table
         self.records = posixpath.join(parent, store := f".{self._name}.jsonl")
-        if self._folder.is_file(self._name) and store not in self._folder.names():
+        if self._name in (names := self._folder.names()) and store not in names:
             raise StartupError(f"{self._name} exists, and no job wrote it. Name another output.")
 
     def finish(self, ledger: Ledger) -> None:
@@ -53,27 +55,28 @@ class MarkdownFolder(Export):
         self._folder, self.records = Folder(location), posixpath.join(location, ".vl-serve/records.jsonl")
         if self._folder.is_file():
             raise StartupError(f"{self._folder.name} is a file, and Markdown goes into a folder. Name another output.")
-        self._files = self._folder.names(recursive=True)
-        self._names, self._changed = json.loads(self._folder.read(_INDEX) if _INDEX in self._files else "[{}, []]")
-        taken = {file.casefold() for file in self._names.values()}
-        for name in (name for name in source.inputs if name not in self._names):
-            stem, suffix = posixpath.splitext(source.file_name(name))
-            while f"{stem}.md".casefold() in taken:  # a.pdf and a.png become a.md and a.png.md
-                stem, suffix = stem + suffix, "_"
-            if (file := f"{stem}.md") in self._files:
-                raise StartupError(f"{self._folder.name} holds {file}, and no job wrote it. Name another output.")
-            self._names[name] = file
-            taken.add(file.casefold())
 
     def begin(self, ledger: Ledger) -> None:
+        self._files = self._folder.names(recursive=True)
+        self._names, changed = json.loads(self._folder.read(_INDEX)) if _INDEX in self._files else ({}, [])
         for name, file in list(self._names.items()):
-            is_pruned = name not in ledger.inputs
-            if file in self._files and (is_pruned or (name in ledger.left and not ledger.is_whole(name))):
+            is_gone = name not in ledger.inputs
+            had_records = name in ledger.changed or (not is_gone and ledger.inputs[name].entries)
+            if had_records and file in self._files and (is_gone or (name in ledger.left and not ledger.is_whole(name))):
                 self._folder.remove(file)
                 self._files.remove(file)
-            if is_pruned:
+            if is_gone or not had_records:  # without records, a file of that name is not ours
                 del self._names[name]
-        ledger.changed.update(self._changed)
+        taken = {file.casefold() for file in self._names.values()}
+        for name in (name for name in ledger.source.inputs if name not in self._names):
+            stem, suffix = ledger.source.file_name(name)
+            stem = "/".join(part.encode()[:_LONGEST_STEM].decode(errors="ignore") for part in stem.split("/"))
+            endings = ("", suffix, f"-{hashlib.sha256(name.encode()).hexdigest()[:16]}")  # a.md, and then a.png.md
+            self._names[name] = file = next(f for end in endings if (f := f"{stem}{end}.md").casefold() not in taken)
+            if file in self._files:
+                raise StartupError(f"{self._folder.name} holds {file}, and no job wrote it. Name another output.")
+            taken.add(file.casefold())
+        ledger.changed.update(changed)
         self._write_index(ledger)
 
     def update(self, ledger: Ledger) -> None:
@@ -87,10 +90,11 @@ class MarkdownFolder(Export):
         self._write_index(ledger)
 
     def _write_index(self, ledger: Ledger) -> None:
-        self._folder.write(_INDEX, [json.dumps([self._names, sorted(ledger.changed)]).encode()])
+        self._folder.write(_INDEX, [json.dumps([self._names, sorted(ledger.changed & self._names.keys())]).encode()])
 
     def _write(self, ledger: Ledger, name: str) -> None:
         if (name in ledger.changed or self._names[name] not in self._files) and ledger.is_whole(name):
+            ledger.store.flush()
             self._folder.write(self._names[name], (f"{block}\n".encode() for block in _blocks(ledger, name)))
             self._files.add(self._names[name])
             ledger.changed.discard(name)

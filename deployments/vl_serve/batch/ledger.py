@@ -56,9 +56,11 @@ class Ledger:
             raise StartupError(message) from None
         self.left = {name: pages for name in source.inputs if (pages := self._plan(name))}
         for name in self.others():
-            if flags.prune or name.startswith(ID_PREFIX):  # the second is the error of a line that was unreadable
-                known = self.inputs.pop(name)
-                self._dropped.update(entry.key for entry in known.entries.values())
+            entries = self.inputs[name].entries
+            if flags.prune or (name.startswith(ID_PREFIX) and entries[WHOLE].error):  # a line that was unreadable
+                for page in list(entries):
+                    self._drop(name, page)
+                del self.inputs[name]
 
     def others(self) -> list[str]:
         """The inputs that have records, and that this job does not name."""

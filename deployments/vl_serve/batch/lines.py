@@ -102,8 +102,8 @@ class LineSource:
             if line.name in left and self.inputs[line.name][0] == line.id:
                 yield replace(line, made_with=self._provenance.of_line(line.request))
 
-    def file_name(self, name: str) -> str:
-        return f"{quote(name, ' ')[:200].lstrip('.') or '_'}.json"
+    def file_name(self, name: str) -> tuple[str, str]:
+        return re.sub(r'[\0-\x1f%/\\:*?"<>|]', lambda found: quote(found[0], ""), name).lstrip(".") or "_", ""
 
 
 def read_lines(path: Path, settings: ServiceSettings) -> Iterator[Line]:

@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import glob
 import os
 import posixpath
 import re
@@ -110,6 +111,8 @@ class Folder:
         return STORAGE_RETRY.call(lambda: self._filesystem.get_file_info(f"{self.path}/{name}".rstrip("/"))).is_file
 
     def names(self, recursive: bool = False) -> set[str]:
+        if not self.is_remote:  # pyarrow cannot list a name that is not UTF-8
+            return set(glob.iglob("**", root_dir=self.path, recursive=recursive, include_hidden=True))
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         entries = STORAGE_RETRY.call(lambda: self._filesystem.get_file_info(selector))
         return {posixpath.relpath(entry.path, self.path) for entry in entries}

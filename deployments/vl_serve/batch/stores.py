@@ -86,7 +86,7 @@ class LineFile:
         return offset
 
     def flush(self) -> None:
-        """Each record is written at once."""
+        os.fsync(self._file.fileno())
 
     def drop(self, keys: Set[Any]) -> None:
         """The last thing to do, since it puts a new file in the place of the old."""

@@ -6,12 +6,13 @@ import re
 from vl_engine.errors import StartupError
 
 _TAG = re.compile(r"</?[a-z_0-9]+>")
-_FENCE = re.compile(r"```(?:markdown|md)\n(.*)\n```", re.DOTALL)  # which chat models put around a whole page
+_WRAPPER = re.compile(r"\A```(?:markdown|md)\n")  # which chat models put around a whole page
+_FENCE = re.compile(r"^```[^`\n]*$", re.MULTILINE)
 
 
 def as_markdown(text: str) -> str:
     if not (text := text.strip()).startswith("<doctag>"):
-        return fenced[1] if (fenced := _FENCE.fullmatch(text)) else text
+        return _without_open_fence(text)
     try:
         from docling_core.types.doc.document import DoclingDocument, DocTagsDocument
     except ImportError:
@@ -23,6 +24,14 @@ def as_markdown(text: str) -> str:
     except Exception:  # a model may write tags that docling cannot place, with any error as the result
         markdown = ""
     return markdown or _bare_text(text)
+
+
+def _without_open_fence(text: str) -> str:
+    """An answer that was cut short may end inside a block of code, which would take in all that follows the page."""
+    is_open = len(_FENCE.findall(text)) % 2
+    if _WRAPPER.match(text) and (is_open or text.endswith("\n```")):
+        return _WRAPPER.sub("", text if is_open else text.removesuffix("\n```"))
+    return f"{text}\n```" if is_open else text
 
 
 def _bare_text(doctags: str) -> str:

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -93,10 +94,12 @@ def test_a_file_catches_up_with_its_records_after_a_failure_and_a_job_on_other_f
     assert files() == {"a.md": "New\n", "b.md": "Old\n"} and not command.loads
 
 
-@pytest.mark.parametrize(("flags", "name"), [(MARKDOWN, "out/a.md"), (("-o", "out/a.csv"), "out/a.csv")])
+@pytest.mark.parametrize(
+    ("flags", "name"), [(MARKDOWN, "out/a.md"), (("-o", "out/a.csv"), "out/a.csv"), (("-o", "a.csv/"), "a.csv/b")]
+)
 def test_a_file_that_no_job_wrote_is_left_alone(command, flags, name):
     write("in/a.png", PAGES[:1])
-    os.mkdir("out")
+    Path(name).parent.mkdir()
     Path(name).write_text("mine")
     assert "no job wrote it" in command(*FILES, *flags, status=1) and Path(name).read_text() == "mine"
 
@@ -107,6 +110,55 @@ def test_a_lines_file_stays_in_the_folder_whatever_its_id(command):
         command(*LINES, *MARKDOWN)
     assert list(files().values()) == ["Hi\n"] * 5 and sorted(os.listdir()) == ["in.jsonl", "out"]
     assert len({name.casefold() for name in os.listdir("out") if name.endswith(".md")}) == 5
+
+
+def test_long_ids_and_ids_in_any_script_name_their_files(command):
+    names = ["报告 1.2", *(f"{'扫描件' * 30}{number}" for number in range(70))]
+    Path("in.jsonl").write_text("\n".join(line(name, messages=HELLO) for name in names))
+    with answering("Hi"):
+        command(*LINES, *MARKDOWN)
+    assert len(files()) == len(names) and "报告 1.2.md" in files()
+
+
+@pytest.mark.parametrize(("output", "count"), [(("in", "--output-format", "markdown"), 3), (("in/out.csv",), 1)])
+def test_the_output_may_lie_beside_inputs_whose_names_are_not_utf_8(command, output, count):
+    write("in/a.png", PAGES[:1])
+    for name in ("é".encode("latin-1"), "请".encode("gbk") * 40):
+        shutil.copy("in/a.png", b"in/%s.png" % name)
+    with answering("One"):
+        command(*FILES, "-o", *output)
+    assert "3 pages answered" in command(*FILES, "-o", *output) and not command.loads
+    assert sum(name.endswith((".md", ".csv")) for name in os.listdir("in")) == count
+
+
+def test_a_pruned_file_leaves_its_name_to_the_input_that_took_its_place(command):
+    write("in/a.png", PAGES[:1])
+    with answering("Old"):
+        command(*FILES, *MARKDOWN)
+    os.rename("in", "moved")
+    with answering("New"):
+        command("demo", "--files", "moved", *FILES[3:], *MARKDOWN, "--prune")
+    assert files() == {"a.md": "New\n"}
+
+
+def test_a_file_is_left_alone_though_an_earlier_job_meant_to_write_one_of_its_name(command):
+    write("in/a.png", PAGES[:1])
+    write("in/b.png", PAGES[:1])
+    with answering(EngineDeadError("A rank died.")):
+        command(*FILES, *MARKDOWN, status=1)
+    Path("out/a.md").write_text("mine")
+    with answering("One"):
+        assert "no job wrote it" in command(*FILES, *MARKDOWN, status=1)
+        command("demo", "--files", "in/b.png", *FILES[3:], *MARKDOWN)
+    assert files() == {"a.md": "mine", "b.md": "One\n"}
+
+
+@pytest.mark.parametrize(("cut", "shown"), [("```markdown\n# On", "# On"), ("A\n```c\nint", "A\n```c\nint\n```")])
+def test_a_page_that_was_cut_in_a_block_of_code_does_not_take_in_the_next(command, cut, shown):
+    write("in/a.pdf", PAGES[:2])
+    with answering((cut, "length"), "Two"):
+        command(*FILES, *MARKDOWN)
+    assert files()["a.md"].startswith(f"<!-- page 1 -->\n\n{shown}\n\n> **Page 1 is incomplete.**")
 
 
 def test_doctags_become_markdown_once_the_extra_is_there(command, monkeypatch):

@@ -28,15 +28,15 @@ class Table:
         if "response" in columns:  # a line's answer lies deep within that
             self._types["text"] = pa.string()
         self._fields: dict[str, str] = {}  # the answer's field for each column
-        for field, declared in (_resolved(schema, schema).get("properties", {}) if schema else {}).items():
+        for field, declared in (fields := _resolved(schema, schema).get("properties", {}) if schema else {}).items():
             column = field
-            while column in self._types:
+            while column.lower() in map(str.lower, self._types) or (column != field and column in fields):
                 column = f"answer_{column}"
             self._fields[column], self._types[column] = field, _arrow_type(declared, schema)
         self._schema = pa.schema({name: kind or pa.string() for name, kind in self._types.items()})
 
     def to_parquet(self, records: Iterable[Record]) -> bytes:
-        table = pa.Table.from_pylist(list(map(self._row, records)), self._schema)
+        table = pa.Table.from_pylist([self._typed(self._row(record)) for record in records], self._schema)
         pq.write_table(table, buffer := io.BytesIO())
         return buffer.getvalue()
 
@@ -59,24 +59,26 @@ class Table:
 
     def _row(self, record: Record) -> dict[str, Any]:
         outcome, answer = self._outcome(record), None
-        row = {name: record.get(name) for name in self._types} | {"text": outcome.text}
         if self._fields and outcome.error is None:
             with contextlib.suppress(ValueError):  # an answer that was kept from before the schema
                 answer = json.loads(outcome.text or "")
-        for column, field in self._fields.items():
-            row[column] = _fitting(answer.get(field), self._types[column]) if isinstance(answer, dict) else None
+        row = {name: record.get(name) for name in self._types} | {"text": outcome.text}
+        return row | {name: answer.get(key) if isinstance(answer, dict) else None for name, key in self._fields.items()}
+
+    def _typed(self, row: dict[str, Any]) -> dict[str, Any]:
         for name, kind in self._types.items():
-            if row[name] is not None and (kind is None or (kind == pa.string() and not isinstance(row[name], str))):
-                row[name] = json.dumps(row[name], ensure_ascii=False)
+            if kind and name in self._fields:
+                row[name] = _fitting(row[name], kind)
+            elif row[name] is not None and (kind is None or (kind == pa.string() and not isinstance(row[name], str))):
+                row[name] = json.dumps(row[name], ensure_ascii=False).encode(errors="backslashreplace").decode()
         return row
 
 
-def _fitting(value: Any, kind: pa.DataType | None) -> Any:
-    """None for a value that the column cannot hold, such as an integer past 64 bits. `text` still has it."""
-    try:
-        return value if kind is None else pa.scalar(value, kind).as_py()
-    except (pa.ArrowException, OverflowError, UnicodeError):
-        return None
+def _fitting(value: Any, kind: pa.DataType) -> Any:
+    """None for a value that the column cannot hold, such as 2.5 as an integer. `text` still has it."""
+    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+        if pa.scalar(value, kind).as_py() == value or isinstance(value, list | dict):
+            return value
 
 
 def _resolved(schema: Any, root: Any) -> dict[str, Any]:

@@ -231,6 +231,40 @@ def test_they_are_columns_of_csv_too(invoices):
     assert (cut["page"], cut["text"], cut["number"]) == ("2", '{"number": "2', "") and "length limit" in cut["error"]
 
 
+def tabled(command, properties, answer, output):
+    """The row of one line, whose answer need not follow the schema."""
+    Path("in.jsonl").write_text(line("a", messages=HELLO))
+    Path("schema.json").write_text(json.dumps({"properties": properties}))
+    with answering(json.dumps(answer)):
+        command(*LINES, "--schema", "schema.json", "-o", output)
+    if output.endswith(".csv"):
+        return next(csv.DictReader(Path(output).read_text("utf-8-sig").splitlines()))
+    return pq.read_table(output).to_pylist()[0]
+
+
+@pytest.mark.parametrize(
+    ("declared", "value", "in_parquet", "in_csv"),
+    [
+        ({"type": "integer"}, 10**20, None, str(10**20)),
+        ({"type": "integer"}, 2.5, None, "2.5"),
+        ({"type": "integer"}, 2.0, 2, "2.0"),
+        ({"type": "array", "items": {"type": "string"}}, "abc", None, "abc"),
+        ({"anyOf": [{"type": "number"}, {"type": "string"}]}, "12.50", '"12.50"', "12.50"),
+        ({}, "\ud83d", r'"\ud83d"', "?"),
+    ],
+    ids=["long", "fraction", "whole", "no list", "decimal", "half an emoji"],
+)
+def test_csv_holds_any_value_and_parquet_none_that_its_type_would_change(command, declared, value, in_parquet, in_csv):
+    rows = (tabled(command, {"a": declared}, {"a": value}, output) for output in ("out.parquet", "out.csv"))
+    assert [row["a"] for row in rows] == [in_parquet, in_csv]
+
+
+def test_a_prefixed_field_does_not_take_the_name_of_another_and_case_makes_no_new_name(command):
+    answer = {"text": "1", "answer_text": "2", "Error": "3"}
+    row = tabled(command, {name: {"type": "string"} for name in answer}, answer, "out.parquet")
+    assert (row["answer_answer_text"], row["answer_text"], row["answer_Error"]) == ("1", "2", "3")
+
+
 @pytest.mark.parametrize("text", ["=A1", "+1+A1", "-1+A1", "@SUM(A1)", "\t=A1", "\r=A1", " =A1", "\uff1dA1"])
 def test_a_cell_is_never_a_formula(command, text):
     Path("in.jsonl").write_text(line(text, messages=HELLO))

@@ -1,6 +1,7 @@
 """Sends a job's requests to an engine or a server, and decides whether each answer is complete."""
 
 import hashlib
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,8 @@ INCOMPLETE = {
 }
 # For a failure that is not the request's fault, such as a renderer that was killed.
 ENGINE_RETRY = Retry("answer a request", lambda error: status_of(error) == 500, seconds=3)
+# Of the host of a request's media. The API blames the request for it, and tells the cause only in words.
+_HOST_OUTAGE = re.compile(r"be fetched: (the connection failed|its server answered (5|408|429))|was not fetched in")
 _SECOND_TRY = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}
 _SECOND_TRY_SHARE = 0.9  # of the first answer's length before its loop; a shorter answer has left something out
 
@@ -42,7 +45,8 @@ class Failure:
     def of(cls, cause: Exception) -> "Failure":
         error = as_api_error(cause)
         code = error.code or error.body()["error"]["type"]
-        return cls(without_credentials(str(error)), code, error.param, error.status >= 500)
+        is_transient = error.status >= 500 or bool(_HOST_OUTAGE.search(str(error)))
+        return cls(without_credentials(str(error)), code, error.param, is_transient)
 
 
 @dataclass(frozen=True)

@@ -110,23 +110,21 @@ class Ledger:
 
     def _note_earlier(self, key: Any, record: Record) -> None:
         outcome, made_with = self.source.outcome(record), record.get("made_with")
-        failed, is_due = outcome.error is not None, False
-        if outcome.name in self.source.inputs:
-            if self.source.is_stale(outcome.name, record):
-                self.inputs[outcome.name].stale.append(key)
-                return self.changed.add(outcome.name)
-            with_limits = failed or outcome.finish_reason == "length"
-            differences = self._provenance.differences(made_with, with_limits) if made_with else []
-            flags = self._provenance.made_with["flags"]
-            is_same = made_with and not differences and made_with.get("flags", flags) == flags
-            is_due = failed and (self._flags.retry_failed or not is_same)
-            if outcome.state == State.INCOMPLETE and made_with:  # a higher limit is no reason to stop and ask
-                differences = self._provenance.differences(made_with, with_limits=False)
-            if differences and outcome.state != State.FAILED:
-                self.differences |= dict.fromkeys(differences)
-                self.outdated.add(key)
-                is_due = self._flags.redo_changed
-            self.unchecked += not (failed or made_with)
+        if outcome.name in self.source.inputs and self.source.is_stale(outcome.name, record):
+            self.inputs[outcome.name].stale.append(key)
+            return self.changed.add(outcome.name)
+        failed, is_cut = outcome.error is not None, outcome.finish_reason == "length"
+        differences = self._provenance.differences(made_with, with_limits=failed or is_cut) if made_with else []
+        flags = self._provenance.made_with["flags"]  # 0.1.0 recorded none, and its outages and loops get another try
+        is_same = made_with and not differences and made_with.get("flags", is_cut and flags) == flags
+        is_due = failed and (self._flags.retry_failed or not is_same)
+        if outcome.state == State.INCOMPLETE and made_with:  # a higher limit is no reason to stop and ask
+            differences = self._provenance.differences(made_with, with_limits=False)
+        if differences and outcome.state != State.FAILED:
+            self.differences |= dict.fromkeys(differences)
+            self.outdated.add(key)
+            is_due = self._flags.redo_changed
+        self.unchecked += not (failed or made_with)
         if self._is_kept(outcome):
             self._note(key, outcome, is_due)
         else:

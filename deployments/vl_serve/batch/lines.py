@@ -27,7 +27,7 @@ ID_PREFIX = "batch_req_"
 _JSON_FIELDS = ("response", "error", "retried", "made_with")
 _KEYS = ("custom_id", "method", "url", "body")
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "prompt")  # a prompt's limit has a default
-_CONSTRAINTS = re.compile("structured_outputs|guided_.*|output_config|output_format")
+_CONSTRAINTS = re.compile("structured_outputs|guided_.*|output_config|output_format|tools")
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _call(request: dict[str, Any]) -> tuple[str, Body]:
         raise RequestError(f"{unknown[:80]} is not a key of a batch line. {advice}", unknown)
     if str(request.get("method", "POST")).upper() != "POST":
         raise RequestError("method must be POST.", "method")
-    path = "/" + str(request.get("url")).strip("/")
+    path = "/" + str(request.get("url", "chat/completions")).strip("/")
     if not (url := next((each for each in (path, f"/v1{path}") if each in ENDPOINTS), None)):  # Azure's have no /v1
         raise RequestError(f"url must be {' or '.join(ENDPOINTS)}.", "url")
     if not isinstance(body := request.get("body"), dict):

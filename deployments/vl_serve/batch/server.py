@@ -31,11 +31,11 @@ class Server:
         self._defaults |= {name: given[name] for name in _PER_REQUEST if name in given}
         try:
             cards = {card["id"]: card for card in asyncio.run(self._send("GET", "/v1/models"))["data"]}
-        except (*_OUTAGES, ApiError, KeyError) as error:
+        except (*_OUTAGES, ApiError, KeyError, ValueError) as error:
             raise StartupError(f"{self._url} does not list its models: {error or type(error).__name__}") from None
         if settings.model not in cards:
             raise StartupError(f"{self._url} does not serve {settings.model}. Name one of {', '.join(cards)}.")
-        self.card = cards[settings.model]
+        self.card, self._models = cards[settings.model], list(cards)
 
     async def post(self, url: str, body: Body) -> Body:
         try:
@@ -54,4 +54,5 @@ class Server:
         if status == 200:
             return answer
         error = answer["error"] if isinstance(answer.get("error"), dict) else {"message": f"The status was {status}."}
-        raise ApiError(status, error["message"], param=error.get("param"), code=error.get("code"))
+        is_gone = status == 404 and body and body["model"] in self._models  # since the job began: no request's fault
+        raise ApiError(503 if is_gone else status, error["message"], param=error.get("param"), code=error.get("code"))

@@ -70,10 +70,14 @@ class LineFile:
         for offset, data in self._lines():
             if data.strip() and not self._opening.startswith(data[: len(self._opening)]):
                 raise ValueError("a line that is no record")
-            if not data.endswith(b"\n"):
-                self._file.truncate(offset)
-            elif data.strip():
+            if data.endswith(b"\n") and data.strip():
                 yield offset, json.loads(data)
+            elif data.strip():
+                with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
+                    yield offset, json.loads(data)  # it lacks only the line's end
+                    self._file.write(b"\n")
+                    continue
+                self._file.truncate(offset)
 
     def read(self, key: Any) -> Record:
         self._file.seek(key)

@@ -126,6 +126,7 @@ def _run(args: argparse.Namespace, source: "Source", provenance: Any, answer: An
     with open_store(export.records, source.opening, table) as store:
         ledger = Ledger(store, source, provenance, args)
         if ledger.outdated and not (args.redo_changed or args.keep_changed):
+            batch_report.other_inputs(ledger)
             raise StartupError(
                 f"{batch_report.out_of_date(ledger)} Add --redo-changed to answer again, or --keep-changed to keep "
                 "them and answer only the rest, or name another output."

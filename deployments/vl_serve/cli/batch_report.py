@@ -26,6 +26,10 @@ def notice(ledger: "Ledger") -> None:
     if ledger.unchecked:
         unchecked = counted(ledger.unchecked, "answer")
         say(f"Not checked for changes: {unchecked} from a version that did not record its settings.")
+    other_inputs(ledger)
+
+
+def other_inputs(ledger: "Ledger") -> None:
     if others := ledger.others():
         inputs = counted(len(others), "line" if ledger.source.noun == "line" else "file")
         say(

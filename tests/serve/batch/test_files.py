@@ -96,6 +96,17 @@ def test_other_settings_stop_the_job_until_the_user_chooses(batch):
     assert len(batch.requests) == 1 and texts() == answers("in/a.pdf", PAGES[:3]) | answers("in/b.png", PAGES[3:4])
 
 
+def test_other_settings_stop_a_job_on_other_files_too(batch):
+    write("in/a.png", PAGES[:1])
+    write("next/b.png", PAGES[1:2])
+    batch("--seed", "1")
+    told = batch(files="next", status=1)
+    assert "Out of date: 1 earlier answer" in told and "--prune" in told and not batch.loads
+    batch("--keep-changed", files="next")
+    assert len(texts()) == 2
+    assert "Out of date" not in batch("--prune", files="next") and texts() == answers("next/b.png", PAGES[1:2])
+
+
 @pytest.mark.parametrize("mistake", [("--max-tokens", "1"), ("--max-document-pages", "1")])
 def test_an_error_does_not_replace_an_answer(batch, mistake):
     write("in/a.pdf", PAGES[:2])

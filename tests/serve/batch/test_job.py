@@ -9,6 +9,7 @@ import pytest
 
 from benchmarks.service import VL_SERVE, started
 from testbed.standins import picture
+from testbed.stores import LoopbackStore
 from tests.engine.inputs.media.files import saved
 from tests.serve.batch.jobs import line, text
 from tests.serve.servers import COMPLETIONS, HELLO, RESPONSES
@@ -96,7 +97,9 @@ def test_lines_that_a_dead_engine_left_unanswered_are_not_recorded(run, engine, 
     assert [result["error"] for result in run(content)] == [None]
 
 
-@pytest.mark.parametrize("content", [line("a"), line("a") + "\n", "notes\n", '{"id": "mine"}\n', '{"id": "mine"}'])
+@pytest.mark.parametrize(
+    "content", [line("a"), line("a") + "\n", "notes\n", '{"id": "mine"}\n', '{"id": "batch_req_"}']
+)
 def test_a_file_that_holds_anything_else_is_not_overwritten(batch, content):
     Path("in.jsonl").write_text(line("a"))
     OUT.write_text(content)
@@ -202,6 +205,37 @@ def test_an_id_has_one_result_through_an_edit_and_its_undoing(run):
 def test_a_url_may_lack_its_version_as_azures_do(run):
     [result] = run(line("a", "/chat/completions", messages=HELLO, model="demo", max_tokens=1).encode())
     assert result["response"]["body"]["object"] == "chat.completion"
+
+
+def test_a_line_without_a_url_is_a_chat(run):
+    [result] = run(json.dumps({"custom_id": "a", "body": {"messages": HELLO, "max_tokens": 1}}).encode())
+    assert result["response"]["body"]["object"] == "chat.completion"
+
+
+def test_earlier_answers_stay_whatever_their_id_and_without_the_last_line_end(run):
+    [first] = run(line("batch_req_1", messages=HELLO, max_tokens=1).encode())
+    OUT.write_bytes(OUT.read_bytes().rstrip())
+    kept, second = run(line("batch_req_2", messages=HELLO, max_tokens=1).encode())
+    assert kept == first and second["custom_id"] == "batch_req_2"
+
+
+@pytest.mark.parametrize(("fault", "is_outage"), [(503, True), (429, True), ("hang up", True), (404, False)])
+def test_an_outage_of_a_pictures_host_is_no_fault_of_the_line(batch, fault, is_outage):
+    with LoopbackStore() as host:
+        host.fault = lambda request: fault
+        content = [{"type": "image_url", "image_url": {"url": f"{host.url}/a.png"}}]
+        lines = line("a", messages=HELLO, max_tokens=1), line("b", messages=[{"role": "user", "content": content}])
+        Path("in.jsonl").write_text("\n".join(lines))
+        for _ in range(2):
+            assert "could not be fetched" in batch("--allow-private-media-urls", status=int(is_outage))
+        assert len(host.requests) == 1 + is_outage
+
+
+def test_a_tool_call_that_a_limit_cut_is_an_error(run):
+    parameters = {"type": "object", "properties": {"a": {"const": "circle " * 20}}, "required": ["a"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    [result] = run(line("a", messages=HELLO, max_tokens=8, tools=tools, tool_choice="required").encode(), status=1)
+    assert result["error"]["code"] == "length" and result["response"]
 
 
 def test_json_that_a_limit_cut_is_an_error_that_keeps_its_text(run):

@@ -1,5 +1,6 @@
 """The releases' own commands wrote the files in released/, for all but the last line and the last page."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -40,3 +41,15 @@ def test_the_records_of_pages_resume(command, tmp_path, name):
     assert "damaged" in found.pop(("in/broken.pdf", None)) and found == answers("in/a.pdf", PAGES[:3])
     if name == "pages.parquet":
         assert len({pq.read_schema(part) for part in Path(name).iterdir()}) == 1
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [{"finish_reason": "repetition"}, {"finish_reason": None, "text": None, "error": "The renderer was killed."}],
+)
+def test_a_page_that_a_release_cut_as_a_loop_or_lost_to_an_outage_is_asked_again(command, tmp_path, ending):
+    shutil.copytree(RELEASED / "in", "in")
+    moved = (RELEASED / "pages.jsonl").read_text().replace(WRITTEN_IN, str(tmp_path))
+    [record] = (each for each in map(json.loads, moved.splitlines()) if each["page"] == 1)
+    Path("out.jsonl").write_text(json.dumps(record | ending) + "\n")
+    assert "3 pages answered" in command(*FILES, "-o", "out.jsonl") and len(command.requests) == 3

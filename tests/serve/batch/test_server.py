@@ -58,6 +58,7 @@ def test_a_job_that_the_server_cannot_run_is_refused_at_once(command, fleet):
     assert "Give its key" in command(*FILES, *fleet, "--api-key", "wrong", status=1)
     assert "does not serve other. Name one of demo" in command("other", *FILES[1:], *fleet, status=1)
     assert "dtype is the server's to set" in command(*FILES, *fleet, "--dtype", "float16", status=1)
+    assert "sesame" not in command(*FILES, *fleet, "--server", fleet[1].replace("//", "//me:sesame@"), status=1)
     assert not Path("out.jsonl").exists()
 
 
@@ -82,3 +83,13 @@ def test_a_job_waits_out_a_full_server_and_stops_without_errors_if_it_stays_down
         stand_in.fault = lambda request: 503 if request.command == "POST" else None
         assert "has stopped answering" in command(*LINES, "--server", url, "-o", "2.jsonl", status=1)
         assert not read_records(Path("2.jsonl"))
+
+
+def test_a_model_that_leaves_the_server_is_no_fault_of_the_lines(command):
+    Path("in.jsonl").write_text("\n".join(line(name, messages=HELLO) for name in "ab"))
+    faults = [404]
+    with StandInServer() as stand_in:
+        stand_in.fault = lambda request: faults.pop() if faults and request.command == "POST" else None
+        job = (*LINES, "--server", stand_in.url, "-o", "out.jsonl")
+        assert "Run the command again" in command(*job, status=1)
+        assert "2 lines answered" in command(*job)

@@ -1,7 +1,6 @@
 """Sends a job's requests to an engine or a server, and decides whether each answer is complete."""
 
 import hashlib
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +9,7 @@ from vl_engine.client.engine import EngineClient
 from vl_engine.client.repetition import loop_start
 from vl_engine.credentials import without_credentials
 from vl_engine.errors import EngineDeadError, StartupError
+from vl_engine.inputs.media.download import is_host_outage
 from vl_engine.retry import Retry
 from vl_serve.api.answers import read_answer
 from vl_serve.api.errors import as_api_error, status_of
@@ -26,8 +26,6 @@ INCOMPLETE = {
 }
 # For a failure that is not the request's fault, such as a renderer that was killed.
 ENGINE_RETRY = Retry("answer a request", lambda error: status_of(error) == 500, seconds=3)
-# Of the host of a request's media. The API blames the request for it, and tells the cause only in words.
-_HOST_OUTAGE = re.compile(r"be fetched: (the connection failed|its server answered (5|408|429))|was not fetched in")
 _SECOND_TRY = {"temperature": 0.8, "top_p": 0.95, "top_k": 0, "min_p": 0.0}
 _SECOND_TRY_SHARE = 0.9  # of the first answer's length before its loop; a shorter answer has left something out
 
@@ -45,8 +43,7 @@ class Failure:
     def of(cls, cause: Exception) -> "Failure":
         error = as_api_error(cause)
         code = error.code or error.body()["error"]["type"]
-        is_transient = error.status >= 500 or bool(_HOST_OUTAGE.search(str(error)))
-        return cls(without_credentials(str(error)), code, error.param, is_transient)
+        return cls(without_credentials(str(error)), code, error.param, error.status >= 500 or is_host_outage(error))
 
 
 @dataclass(frozen=True)

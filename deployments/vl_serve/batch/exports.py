@@ -1,15 +1,13 @@
 """The outputs for people, Markdown and CSV. They are made from the records in a hidden store beside them."""
 
 import hashlib
-import html
 import json
 import posixpath
-import re
 from collections.abc import Iterator
 
 from vl_engine.errors import StartupError
-from vl_engine.frontend.markdown import as_markdown
-from vl_serve.batch.ledger import Ledger, Source
+from vl_engine.frontend.markdown import as_markdown, escaped
+from vl_serve.batch.ledger import Ledger
 from vl_serve.batch.storage import Folder
 from vl_serve.batch.table import Table
 
@@ -20,7 +18,7 @@ _LONGEST_STEM = 230  # bytes, of the 255 that a file's name may have
 class Export:
     """This one stands for an output that is the store itself."""
 
-    def __init__(self, location: str, source: Source, table: Table) -> None:
+    def __init__(self, location: str, table: Table) -> None:
         self.records = location
 
     def begin(self, ledger: Ledger) -> None:
@@ -35,7 +33,7 @@ class Export:
 
 
 class CsvFile(Export):
-    def __init__(self, location: str, source: Source, table: Table) -> None:
+    def __init__(self, location: str, table: Table) -> None:
         parent, self._name = posixpath.split(location.rstrip("/"))
         self._folder, self._table = Folder(parent, f".{self._name}.new"), table
         self.records = posixpath.join(parent, store := f".{self._name}.jsonl")
@@ -51,14 +49,14 @@ class CsvFile(Export):
 class MarkdownFolder(Export):
     """A file for each input. It exists only while the input has a record for each page, and keeps its name for good."""
 
-    def __init__(self, location: str, source: Source, table: Table) -> None:
+    def __init__(self, location: str, table: Table) -> None:
         self._folder, self.records = Folder(location), posixpath.join(location, ".vl-serve/records.jsonl")
         if self._folder.is_file():
             raise StartupError(f"{self._folder.name} is a file, and Markdown goes into a folder. Name another output.")
 
     def begin(self, ledger: Ledger) -> None:
         self._files = self._folder.names(recursive=True)
-        self._names, changed = json.loads(self._folder.read(_INDEX)) if _INDEX in self._files else ({}, [])
+        self._names, changed = json.loads(self._folder.read(_INDEX) if _INDEX in self._files else "[{}, []]")
         for name, file in list(self._names.items()):
             is_gone = name not in ledger.inputs
             had_records = name in ledger.changed or (not is_gone and ledger.inputs[name].entries)
@@ -108,5 +106,5 @@ def _blocks(ledger: Ledger, name: str) -> Iterator[str]:
             yield as_markdown(outcome.text)
         if outcome.error:
             subject = f"Page {outcome.page}" if outcome.page else f"This {ledger.source.noun.replace('page', 'file')}"
-            cause = re.sub(r"[\\`*\[\]]", r"\\\g<0>", html.escape(" ".join(outcome.error.split()), quote=False))
-            yield f"\n> **{subject} is incomplete.** {cause}" if outcome.text else f"> **{subject} failed.** {cause}"
+            state = "is incomplete" if outcome.text else "failed"
+            yield ("\n" if outcome.text else "") + f"> **{subject} {state}.** {escaped(outcome.error)}"

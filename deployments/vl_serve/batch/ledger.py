@@ -3,7 +3,7 @@
 import collections
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -56,10 +56,8 @@ class Ledger:
             raise StartupError(message) from None
         self.left = {name: pages for name in source.inputs if (pages := self._plan(name))}
         for name in self.others():
-            entries = self.inputs[name].entries
-            if flags.prune or (name.startswith(ID_PREFIX) and entries[WHOLE].error):  # a line that was unreadable
-                for page in list(entries):
-                    self._drop(name, page)
+            if flags.prune or (name.startswith(ID_PREFIX) and self.inputs[name].entries[WHOLE].error):  # a broken line
+                self._drop(name, list(self.inputs[name].entries))
                 del self.inputs[name]
 
     def others(self) -> list[str]:
@@ -94,16 +92,11 @@ class Ledger:
     def close(self) -> None:
         self.store.drop(self._dropped.union(*(known.stale for known in self.inputs.values() if known.entries)))
 
-    def errors(self) -> Iterator[tuple[str, str | None]]:
-        """The input and the error of each of this job's records. An answer's is None."""
-        return ((name, entry.error) for name in self.source.inputs for entry in self.inputs[name].entries.values())
-
     def _plan(self, name: str) -> set[int]:
         """The pages to answer. A file that has none of those wanted gets an error for that, unless it has answers."""
         known = self.inputs[name]
         entries, wanted = known.entries, set(self.source.wanted(known.page_count))
-        for page in entries.keys() - wanted - {WHOLE} if self._flags.prune else ():
-            self._drop(name, page)
+        self._drop(name, entries.keys() - wanted - {WHOLE} if self._flags.prune else ())
         if not wanted and entries.keys() <= {WHOLE}:
             wanted = {WHOLE}
         return {page for page in wanted if page not in entries or entries[page].is_due}
@@ -142,12 +135,12 @@ class Ledger:
         return all(self.inputs[outcome.name].entries[page].state <= outcome.state for page in self._rivals(outcome))
 
     def _note(self, key: Any, outcome: Outcome, is_due: bool) -> None:
-        for page in self._rivals(outcome):
-            self._drop(outcome.name, page)
+        self._drop(outcome.name, self._rivals(outcome))
         known, error = self.inputs[outcome.name], outcome.error and sys.intern(outcome.error)
         known.page_count, known.entries[outcome.page] = outcome.page_count, _Entry(key, outcome.state, error, is_due)
 
-    def _drop(self, name: str, page: int) -> None:
-        self._dropped.add(key := self.inputs[name].entries.pop(page).key)
-        self.outdated.discard(key)
-        self.changed.add(name)
+    def _drop(self, name: str, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._dropped.add(key := self.inputs[name].entries.pop(page).key)
+            self.outdated.discard(key)
+            self.changed.add(name)

@@ -88,9 +88,8 @@ class LineSource:
         return Outcome(record["id"] if unnamed else str(record["custom_id"]), WHOLE, None, text, ending, message)
 
     def is_stale(self, name: str, record: Record) -> bool:
-        id, number = self.inputs[name]
+        (id, number), made_with = self.inputs[name], record.get("made_with")
         moved = not record["response"] and record["error"]["line"] != number
-        made_with = record.get("made_with")
         return record["id"] != id or moved or bool(made_with and self._provenance.files_changed(made_with))
 
     def wanted(self, page_count: int | None) -> list[int]:

@@ -36,8 +36,8 @@ class Table:
         self._schema = pa.schema({name: kind or pa.string() for name, kind in self._types.items()})
 
     def to_parquet(self, records: Iterable[Record]) -> bytes:
-        table = pa.Table.from_pylist([self._typed(self._row(record)) for record in records], self._schema)
-        pq.write_table(table, buffer := io.BytesIO())
+        rows = [{name: self._typed(name, row[name]) for name in self._types} for row in map(self._row, records)]
+        pq.write_table(pa.Table.from_pylist(rows, self._schema), buffer := io.BytesIO())
         return buffer.getvalue()
 
     def from_parquet(self, data: bytes) -> tuple[list[Record], bool]:
@@ -65,20 +65,15 @@ class Table:
         row = {name: record.get(name) for name in self._types} | {"text": outcome.text}
         return row | {name: answer.get(key) if isinstance(answer, dict) else None for name, key in self._fields.items()}
 
-    def _typed(self, row: dict[str, Any]) -> dict[str, Any]:
-        for name, kind in self._types.items():
-            if kind and name in self._fields:
-                row[name] = _fitting(row[name], kind)
-            elif row[name] is not None and (kind is None or (kind == pa.string() and not isinstance(row[name], str))):
-                row[name] = json.dumps(row[name], ensure_ascii=False).encode(errors="backslashreplace").decode()
-        return row
-
-
-def _fitting(value: Any, kind: pa.DataType) -> Any:
-    """None for a value that the column cannot hold, such as 2.5 as an integer. `text` still has it."""
-    with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
-        if pa.scalar(value, kind).as_py() == value or isinstance(value, list | dict):
-            return value
+    def _typed(self, column: str, value: Any) -> Any:
+        """None for a field that its column cannot hold, such as 2.5 as an integer. `text` still has it."""
+        if (kind := self._types[column]) and column in self._fields:
+            with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
+                return value if pa.scalar(value, kind).as_py() == value or isinstance(value, list | dict) else None
+            return None
+        if value is not None and (kind is None or (kind == pa.string() and not isinstance(value, str))):
+            return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        return value
 
 
 def _resolved(schema: Any, root: Any) -> dict[str, Any]:

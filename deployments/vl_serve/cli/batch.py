@@ -122,7 +122,7 @@ def _run(args: argparse.Namespace, source: "Source", provenance: Any, answer: An
     if args.files and not args.output_format and suffix not in ("", ".jsonl", ".ndjson", ".json", ".parquet", ".csv"):
         raise StartupError(f"The output must end in .jsonl, .parquet or .csv, or have --output-format (got {output}).")
     table = Table(source.columns, source.outcome, args.schema and batch_files.read_schema(args.schema))
-    export = (MarkdownFolder if args.output_format else CsvFile if suffix == ".csv" else Export)(output, source, table)
+    export = (MarkdownFolder if args.output_format else CsvFile if suffix == ".csv" else Export)(output, table)
     with open_store(export.records, source.opening, table) as store:
         ledger = Ledger(store, source, provenance, args)
         if ledger.outdated and not (args.redo_changed or args.keep_changed):

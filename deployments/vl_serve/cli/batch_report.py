@@ -41,7 +41,8 @@ def other_inputs(ledger: "Ledger") -> None:
 def summary(ledger: "Ledger") -> bool:
     """Returns whether the job succeeded: something has an answer, and another run would have nothing to do."""
     answered, errors = 0, collections.defaultdict(list)
-    for name, error in ledger.errors():
+    records = ((name, entry.error) for name in ledger.source.inputs for entry in ledger.inputs[name].entries.values())
+    for name, error in records:
         if error is None:
             answered += 1
         else:  # a page's number or a size makes no other error

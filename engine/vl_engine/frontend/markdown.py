@@ -26,6 +26,11 @@ def as_markdown(text: str) -> str:
     return markdown or _bare_text(text)
 
 
+def escaped(text: str) -> str:
+    """Plain text on one line, in which nothing is read as markup."""
+    return re.sub(r"[\\`*\[\]]", r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
+
+
 def _without_open_fence(text: str) -> str:
     """An answer that was cut short may end inside a block of code, which would take in all that follows the page."""
     is_open = len(_FENCE.findall(text)) % 2

@@ -1,6 +1,7 @@
 """Fetches an http(s) URL from an address that has been checked. A download holds no thread while it waits."""
 
 import asyncio
+import re
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
@@ -51,6 +52,12 @@ async def download(
         cause = "its certificate is not trusted" if _is_certificate_error(error) else "the connection failed"
         raise RequestError(f"{param} could not be fetched: {cause}.", param) from None
     raise RequestError(f"{param} redirects more than {MAX_REDIRECTS} times.", param)
+
+
+def is_host_outage(error: Exception) -> bool:
+    """Whether a download that failed may succeed later. It reads the message, which is all that a client gets."""
+    causes = r"could not be fetched: (the connection failed|its server answered (5|408|429))|was not fetched in"
+    return bool(re.search(causes, str(error)))
 
 
 async def _checked_addresses(url: httpx.URL, settings: InputSettings, param: str, private: bool) -> list[str]:

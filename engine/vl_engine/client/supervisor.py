@@ -193,7 +193,8 @@ class Supervisor:
         try:
             message = self._recv(rank)
         except (EOFError, ConnectionError):
-            self._processes[rank].wait()
+            if self._processes[rank].wait() < 0 and rank:  # the core would only report a broken collective
+                raise self._exited(rank) from None
             raise self._reported_failure() or self._exited(self._signalled_rank(rank)) from None
         if isinstance(message, StartupError):
             raise message

@@ -69,7 +69,7 @@ class Table:
         """None for a field that its column cannot hold, such as 2.5 as an integer. `text` still has it."""
         if (kind := self._types[column]) and column in self._fields:
             with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
-                return value if pa.scalar(value, kind).as_py() == value or isinstance(value, list | dict) else None
+                return value if pa.scalar(value, kind) == pa.scalar(value).cast(kind) else None
             return None
         if value is not None and (kind is None or (kind == pa.string() and not isinstance(value, str))):
             return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()

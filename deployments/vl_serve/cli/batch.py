@@ -121,7 +121,11 @@ def _run(args: argparse.Namespace, source: "Source", provenance: Any, answer: An
     suffix = os.path.splitext(output.rstrip("/"))[1].lower()
     if args.files and not args.output_format and suffix not in ("", ".jsonl", ".ndjson", ".json", ".parquet", ".csv"):
         raise StartupError(f"The output must end in .jsonl, .parquet or .csv, or have --output-format (got {output}).")
-    table = Table(source.columns, source.outcome, args.schema and batch_files.read_schema(args.schema))
+    schema = args.schema and batch_files.read_schema(args.schema)
+    try:
+        table = Table(source.columns, source.outcome, schema)
+    except (AttributeError, TypeError):
+        raise StartupError(f"{args.schema} is not a JSON schema: a keyword's value has the wrong type.") from None
     export = (MarkdownFolder if args.output_format else CsvFile if suffix == ".csv" else Export)(output, table)
     with open_store(export.records, source.opening, table) as store:
         ledger = Ledger(store, source, provenance, args)

@@ -249,14 +249,23 @@ def tabled(command, properties, answer, output):
         ({"type": "integer"}, 2.5, None, "2.5"),
         ({"type": "integer"}, 2.0, 2, "2.0"),
         ({"type": "array", "items": {"type": "string"}}, "abc", None, "abc"),
+        ({"type": "array", "items": {"type": "integer"}}, [2.5], None, "[2.5]"),
         ({"anyOf": [{"type": "number"}, {"type": "string"}]}, "12.50", '"12.50"', "12.50"),
         ({}, "\ud83d", r'"\ud83d"', "?"),
     ],
-    ids=["long", "fraction", "whole", "no list", "decimal", "half an emoji"],
+    ids=["long", "fraction", "whole", "no list", "listed fraction", "decimal", "half an emoji"],
 )
 def test_csv_holds_any_value_and_parquet_none_that_its_type_would_change(command, declared, value, in_parquet, in_csv):
     rows = (tabled(command, {"a": declared}, {"a": value}, output) for output in ("out.parquet", "out.csv"))
     assert [row["a"] for row in rows] == [in_parquet, in_csv]
+
+
+@pytest.mark.parametrize("properties", [[], {"a": {"type": 1}}])
+def test_a_malformed_schema_is_refused_before_the_model_loads(command, properties):
+    Path("in.jsonl").write_text(line("a", messages=HELLO))
+    Path("schema.json").write_text(json.dumps({"properties": properties}))
+    assert "not a JSON schema" in command(*LINES, "--schema", "schema.json", "-o", "out.csv", status=1)
+    assert not command.loads
 
 
 def test_a_prefixed_field_does_not_take_the_name_of_another_and_case_makes_no_new_name(command):

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Or each test that starts an engine with an empty cache or home folder would compile the CPU kernels again.
 os.environ.setdefault("NUMBA_CACHE_DIR", str(cache_folder("cpu-kernels")))
+# A shell's background job ignores SIGINT, and so would the servers that tests stop with it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

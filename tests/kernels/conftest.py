@@ -45,7 +45,7 @@ def targets():
     if os.environ.get("TRITON_INTERPRET") == "1":  # where tl.dot on bfloat16 gives garbage
         return [Target("interpreter", cpu, dtype) for dtype in (torch.float32, torch.float16)]
     on_gpu = [Target("gpu", cuda, dtype) for dtype in TOLERANCE if torch.cuda.is_available()]
-    numba = [] if why_unavailable() else [Target("numba", cpu, torch.float32)]
+    numba = [] if why_unavailable() else [Target("numba", cpu, dtype) for dtype in (torch.float32, torch.bfloat16)]
     return [Target("reference", cpu, dtype) for dtype in TOLERANCE] + numba + on_gpu
 
 

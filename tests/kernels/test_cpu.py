@@ -6,14 +6,16 @@ import torch
 import torch.nn.functional as F
 
 from vl_kernels import Int8Pages, Kernels, PagedBatch, Segments, WeightFormat, select_kernels
-from vl_kernels.cpu import library, packing
+from vl_kernels.cpu import library, linear, packing
 from vl_kernels.cpu.host import BLOCK_ROWS
+from vl_kernels.selection import candidates
 from vl_kernels.selection.comparison import RandomInputs
 from vl_kernels.selection.quantized_cases import random_matrix
 from vl_kernels.sharing import Group, sharing_table
 
 CPU = torch.device("cpu")
 KERNELS, REFERENCE = select_kernels(CPU, torch.float32), Kernels({})
+IN_BFLOAT16 = select_kernels(CPU, torch.bfloat16)
 FORMATS = [
     WeightFormat("int4", 128),
     WeightFormat("int4"),
@@ -36,14 +38,47 @@ def set_threads():
     torch.set_num_threads(before)
 
 
-def test_they_serve_float32_alone():
-    assert KERNELS.chosen["swiglu"].candidate.name == "numba"
-    assert select_kernels(CPU, torch.bfloat16).swiglu is REFERENCE.swiglu
+def test_they_serve_float32_and_bfloat16():
+    assert KERNELS.chosen["swiglu"].candidate.name == IN_BFLOAT16.chosen["swiglu"].candidate.name == "numba"
+    assert select_kernels(CPU, torch.float16).swiglu is REFERENCE.swiglu
+
+
+def test_products_in_bfloat16_are_left_to_torch_on_a_processor_with_matrix_units(monkeypatch):
+    monkeypatch.setattr(candidates, "has_feature", lambda name: name == "amx-bf16")
+    chosen = [select_kernels(CPU, each).chosen["prepare_linear"] for each in (torch.float32, torch.bfloat16)]
+    assert [each.candidate.name for each in chosen] == ["numba", "torch"]
+
+
+def test_a_result_in_bfloat16_is_rounded_as_torch_rounds():
+    """The addends are every bfloat16 of a normal size, the infinities and NaN, so there are ties and overflows."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    every = every[~(every.abs() < 2**-100)][None]
+    for added in every * 2**-8, every.roll(1), every.flip(1):
+        _, total = IN_BFLOAT16.add_rms_norm(added, every.clone(), torch.ones(every.shape[1]), 1e-6)
+        torch.testing.assert_close(total, every + added, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("paired", [False, True], ids=["widened", "pairs"])
+@pytest.mark.parametrize("outputs, inputs", [(1, 1), (17, 513), (300, 3080)])
+def test_a_product_in_bfloat16_is_rounded_once_and_a_row_does_not_depend_on_its_batch(
+    monkeypatch, paired, outputs, inputs
+):
+    if paired and not library.has_feature("avx512bf16"):
+        pytest.skip("needs AVX-512 BF16")
+    monkeypatch.setattr(linear, "has_feature", lambda name: paired)
+    weight, bias, x = (
+        torch.randint(-9, 10, size).bfloat16() for size in [(outputs, inputs), (outputs,), (200, inputs)]
+    )
+    layer, expected = linear.prepare_linear(weight, bias), F.linear(x.float(), weight.float(), bias.float()).bfloat16()
+    for count in (*range(16), BLOCK_ROWS, BLOCK_ROWS + 1, 200):
+        assert torch.equal(layer(x[:count]), expected[:count])
+    at_an_odd_place = F.pad(x.flatten(), (1, 0))[1:].view_as(x)
+    assert torch.equal(layer(at_an_odd_place), expected)
 
 
 def test_a_tensor_of_another_type_is_refused_and_not_read():
     with pytest.raises(TypeError, match=r"contiguous torch\.float32 tensor on the CPU, not torch\.bfloat16"):
-        KERNELS.swiglu(torch.ones(2, 8, dtype=torch.bfloat16))
+        KERNELS.add_rms_norm(torch.ones(2, 8), torch.ones(2, 8, dtype=torch.bfloat16), torch.ones(8), 1e-6)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])

@@ -36,18 +36,18 @@ def compilations(monkeypatch, tmp_path):
 
 
 def test_a_kernel_is_compiled_once_and_again_if_its_file_is_damaged(compilations, tmp_path):
-    assert [library._machine_code(SWIGLU, ()) for _ in range(2)] == [b"machine code"] * 2
+    assert [library._machine_code(SWIGLU, (), "float32") for _ in range(2)] == [b"machine code"] * 2
     assert compilations == [SWIGLU]
     (file,) = (tmp_path / "cache/vl-serve/cpu-kernels").iterdir()
     assert file.stat().st_mode & 0o777 == 0o644
     file.write_bytes(file.read_bytes()[:-1])
-    assert [library._machine_code(SWIGLU, ()) for _ in range(2)] == [b"machine code"] * 2
+    assert [library._machine_code(SWIGLU, (), "float32") for _ in range(2)] == [b"machine code"] * 2
     assert compilations == [SWIGLU] * 2
 
 
 def test_a_cache_that_cannot_be_written_costs_only_the_compilation(compilations, tmp_path):
     (tmp_path / "cache").write_text("not a folder")
-    assert library._machine_code(SWIGLU, ()) == b"machine code"
+    assert library._machine_code(SWIGLU, (), "float32") == b"machine code"
 
 
 def test_a_change_in_any_source_that_a_kernel_imports_or_in_the_processor_compiles_it_again(
@@ -55,13 +55,13 @@ def test_a_change_in_any_source_that_a_kernel_imports_or_in_the_processor_compil
 ):
     source = shutil.copytree(Path(library.__file__).parent, tmp_path / "cpu")
     monkeypatch.setattr(library, "__file__", str(source / "library.py"))
-    library._machine_code(SWIGLU, ())
+    library._machine_code(SWIGLU, (), "float32")
     names = "host", "jit/rows", "jit/compiler", "jit/vectors", "jit/tiles", "jit/functions"
     for name in names:
         (source / f"{name}.py").write_text("changed")
-        library._machine_code(SWIGLU, ())
+        library._machine_code(SWIGLU, (), "float32")
     monkeypatch.setattr(library, "_processor", lambda: ("another", "processor", ""))
-    library._machine_code(SWIGLU, ())
+    library._machine_code(SWIGLU, (), "float32")
     assert len(compilations) == len(names) + 2
 
 
@@ -100,7 +100,8 @@ def test_the_kernels_are_right_with_the_vectors_of_other_processors(name):
     pretend = "import platform, torch; platform.machine = lambda: 'aarch64'; " if name == "NEON" else ""
     code = f"{pretend}import sys, pytest; from vl_kernels.cpu import host; assert host.NAME == {name!r}; "
     files = [str(Path(__file__).with_name(f"test_{each}.py")) for each in ("cpu", "lora")]
-    left_out = "stored0 or stored2 or narrowest or int8 or fp8 or 128-True"  # each would be one more kernel to compile
+    # Each would be one more kernel to compile, or needs AVX-512.
+    left_out = "stored0 or stored2 or narrowest or int8 or fp8 or 128-True or pairs"
     chosen = f"(test_cpu or numba) and not ({left_out})"
     output = run(
         "-c", code + "sys.exit(pytest.main(sys.argv[1:]))", "-q", "-k", chosen, *files, ATEN_CPU_CAPABILITY="avx2"

@@ -20,10 +20,10 @@ def prefill(
 
 def replay(states: DeltaState, batch: StateBatch, kept: Tensor) -> None:
     shapes, (layers, slots), rows = states.shapes, states.matrices.shape[:2], states.decays.shape[1]
-    kernel("delta:replay")(
+    kernel("delta:replay", dtype=states.windows.dtype)(
         batch.num_decodes * layers * shapes.key_heads,
         *(layers, slots, rows, shapes.key_heads, shapes.group, shapes.key_dim, shapes.value_dim),
-        *map(address, states.tensors),
+        *_addresses(states, states.windows.dtype),
         *(address(each, torch.int64) for each in (batch.sources, batch.targets, batch.tentative, kept)),
     )
 
@@ -32,7 +32,8 @@ def gated_norm(x: Tensor, mixed: Tensor, gain: Tensor, eps: float) -> Tensor:
     (tokens, width), stride = x.shape, mixed.shape[1]
     share = TASK_FLOATS // width + 1
     sizes = -(-tokens // share), share, tokens, width, stride, len(gain)
-    kernel("delta:gated_norm")(*sizes, address(x), address(mixed), address(gain), float_bits(eps))
+    tensors = address(x, x.dtype), address(mixed, x.dtype), address(gain)
+    kernel("delta:gated_norm", dtype=x.dtype)(*sizes, *tensors, float_bits(eps))
     return x
 
 
@@ -46,12 +47,19 @@ def _advance(
     first: int,
     sequences: int,
 ) -> None:
-    shapes = state.shapes
+    shapes, dtype, ba = state.shapes, out.dtype, ba.float()
     indices = batch.sources, batch.targets, batch.saves, batch.tentative, batch.query_starts
-    kernel("delta:advance")(
+    kernel("delta:advance", dtype=dtype)(
         sequences * shapes.key_heads,
         *(first, batch.num_decodes, mixed.shape[1], shapes.key_heads, shapes.group, shapes.key_dim, shapes.value_dim),
-        *map(address, (out, mixed, ba, weights.taps, weights.decay_rate, weights.dt_bias, *state.tensors)),
+        *(address(out, dtype), address(mixed, dtype)),
+        *map(address, (ba, weights.taps, weights.decay_rate, weights.dt_bias)),
+        *_addresses(state, dtype),
         *(address(each, torch.int64) for each in indices),
         float_bits(LENGTH_EPS),
     )
+
+
+def _addresses(state: DeltaState, dtype: torch.dtype) -> tuple[int, ...]:
+    journal = map(address, (state.decays, state.keys, state.deltas))
+    return address(state.matrices), address(state.windows, dtype), *journal, address(state.inputs, dtype)

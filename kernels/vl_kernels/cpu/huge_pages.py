@@ -35,14 +35,14 @@ def for_weights(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
 
 
 def for_result(like: Tensor, rows: int, width: int) -> Tensor:
-    """float32, as `like` is."""
-    if (size := 4 * rows * width) < _LARGE_BYTES:
+    """Of the type of `like`."""
+    if (size := like.itemsize * rows * width) < _LARGE_BYTES:
         return like.new_empty(rows, width)
     memory = _reused(size)
-    result = memory[:size].view(np.float32).reshape(rows, width)
+    result = memory[:size]
     if size <= _KEPT_BYTES:
         weakref.finalize(result, _freed.append, memory)  # the tensor's storage holds `result`
-    return torch.from_numpy(result)
+    return torch.from_numpy(result).view(like.dtype).view(rows, width)
 
 
 def _reused(size: int) -> np.ndarray:

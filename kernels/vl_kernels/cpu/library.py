@@ -46,6 +46,11 @@ def why_unavailable() -> str | None:
     return None if hasattr(_torch_library(), "GOMP_parallel") else "this build of torch has no OpenMP"
 
 
+def has_feature(name: str) -> bool:
+    """Whether this processor has an extension of AVX-512, by LLVM's name for it."""
+    return host.NAME == "AVX512" and f"+{name}" in _processor()[2].split(",")
+
+
 def address(tensor: Tensor, dtype: torch.dtype = torch.float32) -> int:
     """The caller must hold the tensor until the launch returns."""
     if tensor.dtype is not dtype or not tensor.is_contiguous() or not tensor.is_cpu:
@@ -60,12 +65,16 @@ def float_bits(value: float) -> int:
 
 
 @cache
-def kernel(path: str, *options: str) -> Launch:
-    """`path` is "module:function" within jit/. With `options`, that function makes the kernel from them."""
+def kernel(path: str, *options: str, dtype: torch.dtype = torch.float32) -> Launch:
+    """`path` is "module:function" within jit/. With `options`, that function makes the kernel from them.
+
+    `dtype` is the activations': float32 or bfloat16.
+    """
     from llvmlite import binding as llvm
 
     with _LOADING:
-        builder = llvm.JITLibraryBuilder().add_object_img(_machine_code(path, options)).add_current_process()
+        code = _machine_code(path, options, str(dtype).removeprefix("torch."))
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         _libraries.append(builder.export_symbol(ENTRY).link(_linker(), f"kernel {len(_libraries)}"))
         entry = _libraries[-1][ENTRY]
     run_alone, run_on_threads = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entry), _torch_library().GOMP_parallel
@@ -82,9 +91,9 @@ def kernel(path: str, *options: str) -> Launch:
     return launch
 
 
-def _machine_code(path: str, options: tuple[str, ...]) -> bytes:
+def _machine_code(path: str, options: tuple[str, ...], dtype: str) -> bytes:
     """A file that is damaged or cannot be written costs a compilation and no more."""
-    name = "-".join((path.replace(":", "."), *options, _fingerprint(path.partition(":")[0])))
+    name = "-".join((path.replace(":", "."), *options, dtype, _fingerprint(path.partition(":")[0])))
     file = Path(os.environ.get("NUMBA_CACHE_DIR") or cache_folder("cpu-kernels"), name)
     with suppress(OSError):
         stored = file.read_bytes()
@@ -92,7 +101,7 @@ def _machine_code(path: str, options: tuple[str, ...]) -> bytes:
             return stored[_DIGEST_BYTES:]
     from vl_kernels.cpu.jit.compiler import compile_kernel
 
-    code = compile_kernel(path, options, ENTRY, *_processor())
+    code = compile_kernel(path, options, dtype, ENTRY, *_processor())
     with suppress(OSError):
         file.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=file.parent, delete=False) as draft:

@@ -1,6 +1,7 @@
 """Matrix products with packed weights, which jit/linear.py computes."""
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from vl_kernels.cpu.host import BLOCK_ROWS, LONGEST_RUN, PANEL
 from vl_kernels.cpu.huge_pages import for_result
-from vl_kernels.cpu.library import address, kernel
-from vl_kernels.cpu.packing import PackedMatrix, pack_dense, pack_quantized
+from vl_kernels.cpu.library import address, has_feature, kernel
+from vl_kernels.cpu.packing import PackedMatrix, as_pairs, pack_dense, pack_pairs, pack_quantized
 from vl_kernels.linear import Linear, in_float32
 from vl_kernels.quantized import QuantizedMatrix
 
@@ -21,7 +22,11 @@ WORTH_THREADS = 2**16  # multiplications
 
 def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """The result holds a packed copy of the weight, and not the weight itself."""
-    return _product(pack_dense(weight), weight.shape, bias)
+    if weight.dtype is torch.float32 or not has_feature("avx512bf16"):
+        return in_float32(_product(pack_dense(weight.float()), weight.shape, bias))
+    pairs = pack_pairs(weight)
+    product = _product(pairs, (len(weight), pairs.inputs), bias)
+    return lambda x: product(as_pairs(x)).to(x.dtype)
 
 
 def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
@@ -29,7 +34,7 @@ def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:
     return in_float32(_product(pack_quantized(matrix), matrix.codes.shape, bias))
 
 
-def _product(matrix: PackedMatrix, shape: torch.Size, bias: Tensor | None) -> Linear:
+def _product(matrix: PackedMatrix, shape: Sequence[int], bias: Tensor | None) -> Linear:
     outputs, inputs = shape
     launch, panels = kernel("linear:product", matrix.stored_as), len(matrix.weights)
     width, more_inputs = panels * PANEL, matrix.inputs - inputs

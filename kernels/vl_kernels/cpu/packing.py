@@ -33,6 +33,20 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
     return PackedMatrix(str(dtype).removeprefix("torch."), inputs, None, weights, torch.empty(0, dtype=torch.uint8))
 
 
+def pack_pairs(weight: Tensor) -> PackedMatrix:
+    """Each two inputs of a bfloat16 matrix count as one."""
+    panels = _panels(as_pairs(F.pad(weight, (0, 0, 0, -len(weight) % PANEL))))
+    weights = huge_pages.for_weights(panels.shape, panels.dtype).copy_(panels)
+    return PackedMatrix("pairs", panels.shape[1], None, weights, torch.empty(0, dtype=torch.uint8))
+
+
+def as_pairs(matrix: Tensor) -> Tensor:
+    """bfloat16 [rows, n] -> the same bits as float32 [rows, n / 2], after a zero if n is odd."""
+    if matrix.shape[1] % 2 or matrix.storage_offset() % 2:
+        matrix = F.pad(matrix, (0, matrix.shape[1] % 2))
+    return matrix.reshape(-1).contiguous().view(torch.float32).view(len(matrix), matrix.shape[1] // 2)
+
+
 def widened(dense: PackedMatrix) -> PackedMatrix:
     """The same weights in float32."""
     panels = dense.weights.transpose(2, 3).flatten(2) if dense.stored_as == "bfloat16" else dense.weights

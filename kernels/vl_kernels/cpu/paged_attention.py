@@ -76,21 +76,23 @@ def _attend(
     if (plan := batch.plans.get(name)) is None:
         plan = batch.plans[name] = _plan(list(find_groups(batch)), q, k_cache, batch.page_table)
     token_stride, head_stride, _ = q.stride()
-    assert q.dtype is torch.float32 and head_stride == q.shape[2]
-    launch = kernel("paged_attention:attention", "int8" if isinstance(k_cache, Int8Pages) else "float32")
-    merge = kernel("paged_attention:merge_spans")  # now, so that the first long context does not wait for the compiler
-    target = address(out)
-    launch(plan.tasks, *plan.arguments, target, q.data_ptr(), token_stride, *_addresses(k_cache), *_addresses(v_cache))
+    assert head_stride == q.shape[2]
+    stored_as = "int8" if isinstance(k_cache, Int8Pages) else str(q.dtype).removeprefix("torch.")
+    launch = kernel("paged_attention:attention", stored_as, dtype=q.dtype)
+    # Now, so that the first long context does not wait for the compiler.
+    merge = kernel("paged_attention:merge_spans", dtype=q.dtype)
+    target, caches = address(out, q.dtype), (*_addresses(k_cache, q.dtype), *_addresses(v_cache, q.dtype))
+    launch(plan.tasks, *plan.arguments, target, q.data_ptr(), token_stride, *caches)
     if plan.merges:
         merge(*plan.merges, target)
     if plan.empty_rows:
         out[plan.empty_rows] = 0
 
 
-def _addresses(cache: Pages) -> tuple[int, int]:
+def _addresses(cache: Pages, dtype: torch.dtype) -> tuple[int, int]:
     if isinstance(cache, Int8Pages):
         return address(cache.codes, torch.int8), address(cache.scales)
-    return address(cache), 0
+    return address(cache, dtype), 0
 
 
 def _decode_groups(batch: PagedBatch) -> Iterator[_Group]:
@@ -135,7 +137,7 @@ def _plan(found: list[_Group], q: Tensor, cache: Pages, page_table: Tensor) -> _
         places += spans * tokens
 
     job_list, run_list, merge_list = (torch.tensor(each, dtype=torch.int64) for each in (jobs, runs, merges))
-    table, states = page_table.contiguous(), q.new_empty(places * heads * (width + LANES))
+    table, states = page_table.contiguous(), q.new_empty(places * heads * (width + LANES), dtype=torch.float32)
     arguments = job_list.data_ptr(), len(jobs), run_list.data_ptr(), address(table, torch.int32), table.stride(0)
     return _Plan(
         tasks=len(jobs) * kv_heads,

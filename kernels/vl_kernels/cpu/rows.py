@@ -24,13 +24,13 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
 def swiglu(gate_up: Tensor) -> Tensor:
     gate_up, (tokens, both) = gate_up.contiguous(), gate_up.shape
     out = for_result(gate_up, tokens, both // 2)
-    kernel("rows:swiglu")(*_grid(tokens, both), both // 2, out.data_ptr(), address(gate_up))
+    kernel("rows:swiglu", dtype=out.dtype)(*_grid(tokens, both), both // 2, out.data_ptr(), address(gate_up, out.dtype))
     return out
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     x, (tokens, width) = x.contiguous(), x.shape
-    kernel("rows:gelu_tanh")(*_grid(tokens, width), width, address(x))
+    kernel("rows:gelu_tanh", dtype=x.dtype)(*_grid(tokens, width), width, address(x, x.dtype))
     return x
 
 
@@ -39,11 +39,16 @@ def rope_and_cache(
 ) -> Tensor:
     (kv_heads, pages, page_size, head_dim), (tokens, width) = k_cache.shape, qkv.shape
     heads, cos, sin, slots = width // head_dim - 2 * kv_heads, cos.contiguous(), sin.contiguous(), slots.contiguous()
-    kernel("rows:rope_and_cache")(
+    dtype, norm_arguments = qkv.dtype, (False, 0, False, 0)
+    if norm:
+        gains = norm.gains.float()
+        norm_arguments = True, address(gains), norm.gains.dtype is torch.bfloat16, float_bits(norm.eps)
+    kernel("rows:rope_and_cache", dtype=dtype)(
         *_grid(tokens, width),
         *(heads, kv_heads, head_dim, pages * page_size),
-        *(address(qkv), address(cos), address(sin), address(slots, torch.int64), address(k_cache), address(v_cache)),
-        *((True, address(norm.gains), float_bits(norm.eps)) if norm else (False, 0, 0)),
+        *(address(qkv, dtype), address(cos), address(sin), address(slots, torch.int64)),
+        *(address(k_cache, dtype), address(v_cache, dtype)),
+        *norm_arguments,
     )
     return qkv.as_strided((tokens, heads, head_dim), (width, head_dim, 1))
 
@@ -51,14 +56,22 @@ def rope_and_cache(
 def vision_rope(qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
     (patches, _, heads, head_dim), cos, sin = qkv.shape, cos.contiguous(), sin.contiguous()
     grid = _grid(patches, 2 * heads * head_dim)
-    kernel("rows:vision_rope")(*grid, heads, head_dim, address(qkv), address(cos), address(sin))
+    tensors = address(qkv, qkv.dtype), address(cos), address(sin)
+    kernel("rows:vision_rope", dtype=qkv.dtype)(*grid, heads, head_dim, *tensors)
 
 
 def _normalise(x: Tensor, adds: bool, total: Tensor, weight: Tensor, eps: float) -> Tensor:
-    tokens, width = x.shape
+    (tokens, width), gains = x.shape, weight.float()
     out = for_result(x, tokens, width)
-    tensors = out.data_ptr(), address(x), adds, address(total), address(weight)
-    kernel("rows:rms_norm")(*_grid(tokens, width), width, *tensors, float_bits(eps))
+    tensors = (
+        out.data_ptr(),
+        address(x, x.dtype),
+        adds,
+        address(total, x.dtype),
+        address(gains),
+        weight.dtype is torch.bfloat16,
+    )
+    kernel("rows:rms_norm", dtype=x.dtype)(*_grid(tokens, width), width, *tensors, float_bits(eps))
     return out
 
 

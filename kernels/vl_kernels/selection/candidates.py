@@ -1,6 +1,6 @@
 """A candidate kernel, and where each backend's candidates can run."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vl_kernels.cpu.library import why_unavailable
+from vl_kernels.cpu.library import has_feature, why_unavailable
 from vl_kernels.device import Platform, platform_of
 from vl_kernels.shapes import CUDNN_MASK_DIMS, ModelShapes
 
@@ -104,12 +104,25 @@ def triton_with_pdl(path: str) -> CandidateSource:
     return candidates
 
 
-def numba(path: str, any_dtype: bool = False) -> CandidateSource:
+def numba(path: str, dtypes: Sequence[torch.dtype] | None = (torch.float32, torch.bfloat16)) -> CandidateSource:
+    """`dtypes` are the activations' types that it takes, or None for all."""
+
     def candidates(target: KernelTarget) -> list[KernelCandidate]:
         on_cpu = target.platform == target.device.type == "cpu"  # and not on the meta device
-        if not on_cpu or not (any_dtype or target.dtype == torch.float32):
+        if not on_cpu or (dtypes and target.dtype not in dtypes):
             return []
         return [KernelCandidate("numba", f"vl_kernels.{path}", False, unavailable=why_unavailable())]
+
+    return candidates
+
+
+def numba_product(path: str) -> CandidateSource:
+    """In bfloat16 it leaves a processor with matrix units (AMX) to oneDNN, which uses them."""
+
+    def candidates(target: KernelTarget) -> Iterator[KernelCandidate]:
+        for each in numba(path)(target):
+            if each.unavailable or target.dtype == torch.float32 or not has_feature("amx-bf16"):
+                yield each
 
     return candidates
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, get_args
 
+import torch
 from torch import Tensor
 
 from vl_kernels import attention
@@ -33,6 +34,7 @@ from vl_kernels.selection.candidates import (
     flash_linear_attention,
     in_bfloat16_from,
     numba,
+    numba_product,
     on_data_centre_gpus,
     reference,
     torch_library,
@@ -45,12 +47,14 @@ from vl_kernels.selection.operation import ALL_GRAPHS, DECODER_GRAPHS, VISION_GR
 from vl_kernels.selection.quantized_candidates import has_scaled_mm, packed, scaled_mm
 from vl_kernels.shapes import WeightKind
 
+_FLOAT32 = (torch.float32,)
+
 
 def _quantized_linear(kind: WeightKind, *candidates: CandidateSource) -> Operation[PrepareQuantized]:
     def needed(target: KernelTarget) -> bool:
         return any(each.kind == kind for each in target.shapes.weight_formats)
 
-    on_cpu = numba("cpu.linear:prepare_quantized", any_dtype=True), torch_on_cpu("quantized:prepare_dequantized")
+    on_cpu = numba("cpu.linear:prepare_quantized", dtypes=None), torch_on_cpu("quantized:prepare_dequantized")
     judge = reference("reference.quantized_linear:prepare_quantized")
     cases, timed = partial(quantized_cases.product, kind), partial(quantized_cases.product_timing, kind)
     return Operation(judge, cases, candidates + on_cpu, timing_cases=timed, timed_in_graph=True, needed=needed)
@@ -135,7 +139,7 @@ class Kernels:
     prepare_linear = Operation[Callable[[Tensor, Tensor | None], Linear]](
         reference("reference.linear:prepare_linear"),
         layer_cases.linear,
-        (numba("cpu.linear:prepare_linear"), torch_library("linear:prepare_linear")),
+        (numba_product("cpu.linear:prepare_linear"), torch_library("linear:prepare_linear")),
     )
     int4_linear = _quantized_linear("int4", packed, in_bfloat16_from((8, 0), "torch", "vendor.int4:prepare_quantized"))
     int8_linear = _quantized_linear("int8", packed)
@@ -159,7 +163,7 @@ class Kernels:
     route = Operation[Route](
         reference("reference.experts:route"),
         expert_cases.route,
-        (triton("gpu.routing:route"), numba("cpu.experts:route", any_dtype=True)),
+        (triton("gpu.routing:route"), numba("cpu.experts:route", dtypes=None)),
         graphs=DECODER_GRAPHS,
         needed=lambda target: target.shapes.experts is not None,
     )
@@ -169,7 +173,7 @@ class Kernels:
         (
             triton("gpu.experts:FusedExperts"),
             on_data_centre_gpus("grouped_mm", "gpu.grouped_experts:GroupedExperts"),
-            numba("cpu.experts:PackedExperts", any_dtype=True),
+            numba("cpu.experts:PackedExperts", dtypes=None),
         ),
         graphs=DECODER_GRAPHS,
         timing_cases=expert_cases.experts_timing,
@@ -178,7 +182,7 @@ class Kernels:
     add_lora = Operation[AddLora](
         reference("reference.lora:add_lora", capturable=False),
         lora_cases.add_lora,
-        (triton("gpu.lora:add_lora"), numba("cpu.lora:add_lora")),
+        (triton("gpu.lora:add_lora"), numba("cpu.lora:add_lora", _FLOAT32)),
         graphs=frozenset({"adapter"}),
         needed=lambda target: target.shapes.adapters,
     )
@@ -206,7 +210,7 @@ class Kernels:
     window_attention = Operation[VisionKernel](
         reference("reference.vision_attention:vision_attention", capturable=False),
         attention_cases.window,
-        (triton("gpu.vision_attention:window_attention"), numba("cpu.vision_attention:vision_attention")),
+        (triton("gpu.vision_attention:window_attention"), numba("cpu.vision_attention:vision_attention", _FLOAT32)),
         graphs=VISION_GRAPHS,
         backends=("triton", "reference"),
     )
@@ -227,7 +231,7 @@ class Kernels:
             triton("gpu.vision_attention:full_attention", tiles="image"),
             vendor("vendor.flash:full_attention", vision=True),
             vendor("vendor.cudnn:full_attention", vision=True, warm_up="warm_up_full"),
-            numba("cpu.vision_attention:vision_attention"),
+            numba("cpu.vision_attention:vision_attention", _FLOAT32),
         ),
         graphs=VISION_GRAPHS,
         timing_cases=attention_cases.full_timing,

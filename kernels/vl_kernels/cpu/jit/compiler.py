@@ -10,6 +10,8 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 from numba import types
 
+from vl_kernels.cpu.jit.vectors import Activations, bfloat16
+
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
 _WORD = ir.IntType(64)
 
@@ -18,13 +20,19 @@ function: Callable[[Callable[..., Any]], Any] = numba.njit(**_OPTIONS)
 inline: Callable[[Callable[..., Any]], Any] = numba.njit(forceinline=True, **_OPTIONS)
 
 
-def compile_kernel(path: str, options: tuple[str, ...], entry: str, triple: str, cpu: str, features: str) -> bytes:
-    """A kernel's first parameter is its task. The annotations give the parameters' types."""
+def compile_kernel(
+    path: str, options: tuple[str, ...], dtype: str, entry: str, triple: str, cpu: str, features: str
+) -> bytes:
+    """A kernel's first parameter is its task. The annotations give the parameters' types.
+
+    `dtype` is that of the parameters that are `Activations`.
+    """
     source = resolve_name(f"{__package__}.{path}")
     source = source(*options) if options else source
-    scalars = {int: types.int64, float: types.float32}
+    element = {"float32": types.float32, "bfloat16": bfloat16}[dtype]
+    kinds = {int: types.int64, float: types.float32, Activations: types.CPointer(element)}
     parameters = inspect.signature(source).parameters.values()
-    signature = tuple(scalars.get(each.annotation, each.annotation) for each in parameters)
+    signature = tuple(kinds.get(each.annotation, each.annotation) for each in parameters)
     kernel = function(source)
     kernel.compile(signature)
 

@@ -15,6 +15,7 @@ from vl_kernels.cpu.jit.compiler import function, inline
 from vl_kernels.cpu.jit.functions import divide_up, exponential
 from vl_kernels.cpu.jit.vectors import (
     LINE_BYTES,
+    Activations,
     Floats,
     Longs,
     fma,
@@ -35,19 +36,19 @@ _NEGLIGIBLE = 1e-20  # a smaller decay counts as 0, since products with it would
 
 
 @inline
-def _copy(target: Floats, source: Floats, count: int) -> None:
+def _copy(target: Activations, source: Activations, count: int) -> None:
     for at in range(0, count, LANES):
         store_first(target + at, count - at, load_first(source + at, count - at, LANES))
 
 
 @inline
-def _clear(target: Floats, count: int) -> None:
+def _clear(target: Activations, count: int) -> None:
     for at in range(0, count, LANES):
         store_first(target + at, count - at, splat(0, LANES))
 
 
 @inline
-def _dot(a: Floats, b: Floats, count: int) -> Any:
+def _dot(a: Activations, b: Activations, count: int) -> Any:
     total = splat(0, LANES)
     for at in range(0, count, LANES):
         total = fma(load_first(a + at, count - at, LANES), load_first(b + at, count - at, LANES), total)
@@ -84,12 +85,12 @@ def _convolve(
     result: Floats,
     width: int,
     count: int,
-    x: Floats,
+    x: Activations,
     stride: int,
     window: Floats,
     taps: Floats,
     channels: int,
-    saved: Floats,
+    saved: Activations,
     saves: Longs,
 ) -> None:
     """Takes `width` channels through `count` tokens, into [count, width]. `window` is [3, width], and moves along."""
@@ -156,18 +157,18 @@ def advance(
     group: int,
     key_dim: int,
     value_dim: int,
-    out: Floats,
-    mixed: Floats,
+    out: Activations,
+    mixed: Activations,
     ba: Floats,
     taps: Floats,
     decay_rate: Floats,
     dt_bias: Floats,
     matrices: Floats,
-    windows: Floats,
+    windows: Activations,
     journal_decays: Floats,
     journal_keys: Floats,
     journal_deltas: Floats,
-    journal_inputs: Floats,
+    journal_inputs: Activations,
     sources: Longs,
     targets: Longs,
     saves: Longs,
@@ -269,11 +270,11 @@ def replay(
     key_dim: int,
     value_dim: int,
     matrices: Floats,
-    windows: Floats,
+    windows: Activations,
     decays: Floats,
     keys: Floats,
     deltas: Floats,
-    inputs: Floats,
+    inputs: Activations,
     sources: Longs,
     targets: Longs,
     tentative: Longs,
@@ -318,8 +319,8 @@ def gated_norm(
     width: int,
     stride: int,
     value_dim: int,
-    x: Floats,
-    mixed: Floats,
+    x: Activations,
+    mixed: Activations,
     gain: Floats,
     eps: float,
 ) -> None:

@@ -4,6 +4,8 @@ W comes in panels of PANEL outputs, input by input (packing.py), so that a threa
 next stretch while it multiplies the present one. Every sum starts at the bias and takes the inputs in order. Quantised
 weights are summed less their zero points, over each run of inputs that share a scale, and the scale is applied to that
 sum. So a row's result depends neither on the other rows of its batch nor on the instruction set.
+
+With "pairs", each word of x and of W holds two inputs in bfloat16, which one instruction multiplies.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from numba import float32, int8, int16, int32, uint8
 from vl_kernels.cpu.host import BLOCK_INPUTS, BLOCK_ROWS, LANES, LONGEST_RUN, PANEL, TILE_ROWS, VECTORS
 from vl_kernels.cpu.jit.compiler import function, inline
 from vl_kernels.cpu.jit.functions import divide_up
-from vl_kernels.cpu.jit.tiles import add_outer, add_scaled, for_any_rows, load_like, store_tile
+from vl_kernels.cpu.jit.tiles import add_outer, add_outer_pairs, add_scaled, for_any_rows, load_like, store_tile
 from vl_kernels.cpu.jit.vectors import (
     LINE_BYTES,
     Bytes,
@@ -102,6 +104,7 @@ class _Storage(NamedTuple):
     read: Any  # (a step's bytes, an input's index in the step, the zero points) -> that input's weights, unscaled
     read_group: Any = None  # (a group's bytes) -> its scales and zero points
     step: int = 1  # inputs that share words
+    add_outer: Any = add_outer
 
     @property
     def step_bytes(self) -> int:
@@ -112,6 +115,7 @@ _STORAGES = {
     "float32": _Storage(32, _float32),
     "bfloat16": _Storage(16, _bfloat16),
     "float16": _Storage(16, _float16),
+    "pairs": _Storage(32, _float32, add_outer=add_outer_pairs),
     "int8": _Storage(8, _int8, _group),
     "fp8": _Storage(8, _fp8, _fp8_group),
     "int4": _Storage(4, _int4, _int4_group, 8 // VECTORS),
@@ -121,6 +125,7 @@ _STORAGES = {
 def _tile_product(storage: _Storage) -> Any:
     """Up to TILE_ROWS rows times one panel, over the inputs from `start` to `end`."""
     read, read_group, step, step_bytes = storage.read, storage.read_group, storage.step, storage.step_bytes
+    add_outer = storage.add_outer
 
     @inline
     def add_step(sums: Any, x: Floats, x_stride: int, weights: Bytes, zeros: Any, upcoming: Bytes) -> Any:

@@ -19,11 +19,13 @@ from vl_kernels.cpu.jit.functions import LOG2_E, divide_up, power_of_two
 from vl_kernels.cpu.jit.tiles import add_outer, for_any_rows, store_tile, transpose
 from vl_kernels.cpu.jit.vectors import (
     LINE_BYTES,
+    Activations,
     Bytes,
     Floats,
     Ints,
     Longs,
     address_of,
+    bfloat16,
     convert,
     fma,
     keep_first,
@@ -109,17 +111,20 @@ def _merge(state: Floats, later: Floats, width: int, is_first: bool) -> None:
 
 
 @inline
-def _finish(out: Floats, state: Floats, width: int, head_dim: int) -> None:
+def _finish(out: Activations, state: Floats, width: int, head_dim: int) -> None:
     for at in range(0, head_dim, LANES):
         store_first(out + at, head_dim - at, load(state + at, LANES) / state[width + 1])
 
 
-@inline
-def _copy_floats(out: Floats, width: int, cache: Bytes, scales: Floats, slot: int, count: int, head_dim: int) -> None:
-    for row in range(count):
-        for at in range(0, width, LANES):
-            source = pointer_to(float32, cache) + ((slot + row) * head_dim + at)
-            store(out + (row * width + at), load_first(source, head_dim - at, LANES))
+def _copy_unscaled(dtype: Any) -> Any:
+    @inline
+    def copy(out: Floats, width: int, cache: Bytes, scales: Floats, slot: int, count: int, head_dim: int) -> None:
+        for row in range(count):
+            for at in range(0, width, LANES):
+                source = pointer_to(dtype, cache) + ((slot + row) * head_dim + at)
+                store(out + (row * width + at), load_first(source, head_dim - at, LANES))
+
+    return copy
 
 
 @inline
@@ -162,7 +167,8 @@ def _clear_last_panel(keys: Floats, blocks: int, head_dim: int, width: int) -> N
 
 
 def attention(stored_as: str) -> Any:
-    copy, itemsize = {"float32": (_copy_floats, 4), "int8": (_copy_int8, 1)}[stored_as]
+    dtype = {"float32": float32, "bfloat16": bfloat16, "int8": int8}[stored_as]
+    copy, itemsize = _copy_int8 if dtype == int8 else _copy_unscaled(dtype), dtype.bitwidth // 8
 
     def kernel(
         task: int,
@@ -177,8 +183,8 @@ def attention(stored_as: str) -> Any:
         pages: int,
         page_size: int,
         head_dim: int,
-        out: Floats,
-        q: Floats,
+        out: Activations,
+        q: Activations,
         q_stride: int,
         k_cache: Bytes,
         k_scales: Floats,
@@ -279,7 +285,7 @@ def attention(stored_as: str) -> Any:
     return kernel
 
 
-def merge_spans(task: int, merges: Longs, partial_states: Floats, heads: int, head_dim: int, out: Floats) -> None:
+def merge_spans(task: int, merges: Longs, partial_states: Floats, heads: int, head_dim: int, out: Activations) -> None:
     """One run. Its job's states are [spans, tokens, heads]."""
     run, width = merges + task * MERGE_FIELDS, divide_up(head_dim, PANEL) * PANEL
     first_token, rows, first_length, state_size = run[0], run[1] * heads, run[3], width + LANES

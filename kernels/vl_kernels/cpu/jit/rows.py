@@ -11,13 +11,13 @@ from numba import float32
 from vl_kernels.cpu.host import LANES
 from vl_kernels.cpu.jit.compiler import inline
 from vl_kernels.cpu.jit.functions import exponential
-from vl_kernels.cpu.jit.vectors import Floats, Longs, fma, load_first, splat, store_first, sum_of
+from vl_kernels.cpu.jit.vectors import Activations, Floats, Longs, fma, load_first, splat, store_first, sum_of
 
 _GELU_FACTOR = -2 * math.sqrt(2 / math.pi)
 
 
 @inline
-def _inverse_rms(row: Floats, width: int, eps: float) -> Any:
+def _inverse_rms(row: Activations, width: int, eps: float) -> Any:
     squares = splat(0, LANES)
     for at in range(0, width, LANES):
         values = load_first(row + at, width - at, LANES)
@@ -26,11 +26,16 @@ def _inverse_rms(row: Floats, width: int, eps: float) -> Any:
 
 
 @inline
-def _normalise(out: Floats, row: Floats, weight: Floats, width: int, eps: float) -> None:
+def _normalise(out: Activations, row: Activations, weight: Floats, rounds: int, width: int, eps: float) -> None:
+    """If it `rounds`, it does so before the weight too, as transformers does with a weight in bfloat16."""
     scale = _inverse_rms(row, width, eps)
     for at in range(0, width, LANES):
         left = width - at
-        store_first(out + at, left, load_first(row + at, left, LANES) * scale * load_first(weight + at, left, LANES))
+        normed = load_first(row + at, left, LANES) * scale
+        if rounds:
+            store_first(out + at, left, normed)
+            normed = load_first(out + at, left, LANES)
+        store_first(out + at, left, normed * load_first(weight + at, left, LANES))
 
 
 def rms_norm(
@@ -38,11 +43,12 @@ def rms_norm(
     share: int,
     tokens: int,
     width: int,
-    out: Floats,
-    x: Floats,
+    out: Activations,
+    x: Activations,
     adds: int,
-    total: Floats,
+    total: Activations,
     weight: Floats,
+    rounds: int,
     eps: float,
 ) -> None:
     """Normalises `total`. If it `adds`, x is first added to that."""
@@ -51,10 +57,10 @@ def rms_norm(
         for at in range(0, width if adds else 0, LANES):
             left = width - at
             store_first(row + at, left, load_first(row + at, left, LANES) + load_first(added + at, left, LANES))
-        _normalise(out + token * width, row, weight, width, eps)
+        _normalise(out + token * width, row, weight, rounds, width, eps)
 
 
-def swiglu(task: int, share: int, tokens: int, width: int, out: Floats, gate_up: Floats) -> None:
+def swiglu(task: int, share: int, tokens: int, width: int, out: Activations, gate_up: Activations) -> None:
     for token in range(task * share, min((task + 1) * share, tokens)):
         for at in range(0, width, LANES):
             place, left = gate_up + (2 * token * width + at), width - at
@@ -62,7 +68,7 @@ def swiglu(task: int, share: int, tokens: int, width: int, out: Floats, gate_up:
             store_first(out + (token * width + at), left, gate / (1.0 + exponential(gate * -1.0)) * up)
 
 
-def gelu_tanh(task: int, share: int, tokens: int, width: int, x: Floats) -> None:
+def gelu_tanh(task: int, share: int, tokens: int, width: int, x: Activations) -> None:
     """In place. (1 + tanh(u)) / 2 is 1 / (1 + e^(-2 u))."""
     end = min((task + 1) * share, tokens) * width
     for at in range(task * share * width, end, LANES):
@@ -72,7 +78,7 @@ def gelu_tanh(task: int, share: int, tokens: int, width: int, x: Floats) -> None
 
 
 @inline
-def _rotate(head: Floats, cos: Floats, sin: Floats, half: int) -> None:
+def _rotate(head: Activations, cos: Floats, sin: Floats, half: int) -> None:
     for at in range(0, half, LANES):
         left = half - at
         low, high = load_first(head + at, left, LANES), load_first(head + (half + at), left, LANES)
@@ -82,7 +88,7 @@ def _rotate(head: Floats, cos: Floats, sin: Floats, half: int) -> None:
 
 
 def vision_rope(
-    task: int, share: int, patches: int, heads: int, head_dim: int, qkv: Floats, cos: Floats, sin: Floats
+    task: int, share: int, patches: int, heads: int, head_dim: int, qkv: Activations, cos: Floats, sin: Floats
 ) -> None:
     half = head_dim // 2
     for patch in range(task * share, min((task + 1) * share, patches)):
@@ -98,14 +104,15 @@ def rope_and_cache(
     kv_heads: int,
     head_dim: int,
     cache_slots: int,
-    qkv: Floats,
+    qkv: Activations,
     cos: Floats,
     sin: Floats,
     slots: Longs,
-    keys: Floats,
-    values: Floats,
+    keys: Activations,
+    values: Activations,
     has_norm: int,
     gains: Floats,
+    rounds: int,
     eps: float,
 ) -> None:
     """`gains` are the queries' and then the keys'."""
@@ -114,7 +121,7 @@ def rope_and_cache(
         for head in range(heads + kv_heads):
             own = qkv + (token * (heads + 2 * kv_heads) + head) * head_dim
             if has_norm:
-                _normalise(own, own, gains + (0 if head < heads else head_dim), head_dim, eps)
+                _normalise(own, own, gains + (0 if head < heads else head_dim), rounds, head_dim, eps)
             _rotate(own, cos + token * half, sin + token * half, half)
             if head >= heads and slots[token] >= 0:
                 place, value = ((head - heads) * cache_slots + slots[token]) * head_dim, own + kv_heads * head_dim

@@ -7,7 +7,16 @@ from numba.core import cgutils
 
 from vl_kernels.cpu.host import LANES, PANEL, TILE_ROWS
 from vl_kernels.cpu.jit.compiler import inline
-from vl_kernels.cpu.jit.vectors import Vector, emit_fma, emit_load, emit_shuffle, emit_splat, emit_store, primitive
+from vl_kernels.cpu.jit.vectors import (
+    Vector,
+    emit_fma,
+    emit_load,
+    emit_pair_products,
+    emit_shuffle,
+    emit_splat,
+    emit_store,
+    primitive,
+)
 
 _ROW = Vector(types.float32, PANEL)
 
@@ -40,19 +49,24 @@ def store_tile(typing: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     return types.void(pointer, types.int64, tile), emit
 
 
-@primitive
-def add_outer(typing: Any, tile: Any, factors: Any, stride: Any, vector: Any) -> Any:
-    """tile[row] + factors[row * stride] * vector"""
+def _outer_product(multiply_add: Any) -> Any:
+    def add(typing: Any, tile: Any, factors: Any, stride: Any, vector: Any) -> Any:
+        """tile[row] + factors[row * stride] * vector"""
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums, pointer, stride, terms = arguments
-        rows = [
-            emit_fma(builder, emit_splat(builder, builder.load(each), PANEL), terms, builder.extract_value(sums, row))
-            for row, each in enumerate(_row_pointers(builder, pointer, stride, tile.count))
-        ]
-        return cgutils.pack_array(builder, rows)
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            sums, pointer, stride, terms = arguments
+            rows = []
+            for row, each in enumerate(_row_pointers(builder, pointer, stride, tile.count)):
+                factor = emit_splat(builder, builder.load(each), PANEL)
+                rows.append(multiply_add(builder, factor, terms, builder.extract_value(sums, row)))
+            return cgutils.pack_array(builder, rows)
 
-    return tile(tile, factors, types.int64, vector), emit
+        return tile(tile, factors, types.int64, vector), emit
+
+    return primitive(add)
+
+
+add_outer, add_outer_pairs = _outer_product(emit_fma), _outer_product(emit_pair_products)
 
 
 @primitive

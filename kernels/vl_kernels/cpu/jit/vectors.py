@@ -17,6 +17,10 @@ Floats: TypeAlias = types.CPointer(types.float32)  # type: ignore[valid-type]
 Ints: TypeAlias = types.CPointer(types.int32)  # type: ignore[valid-type]
 Longs: TypeAlias = types.CPointer(types.int64)  # type: ignore[valid-type]
 Bytes: TypeAlias = types.CPointer(types.uint8)  # type: ignore[valid-type]
+# To float32 or bfloat16, whichever the kernel is compiled for. `load_first` and `store_first` convert.
+Activations: TypeAlias = types.CPointer(types.undefined)  # type: ignore[valid-type]
+
+bfloat16 = types.uint16  # Numba has no such type
 
 LINE_BYTES = 64  # of a cache line
 _INT = ir.IntType(32)
@@ -65,6 +69,35 @@ def emit_store(builder: Any, pointer: Any, value: Any) -> None:
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return _call(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+
+
+def emit_pair_products(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    """As `emit_fma`, where each lane of a and b holds two bfloat16 and both products are added. Needs AVX-512 BF16."""
+    words, parts = ir.VectorType(_INT, 16), []
+    for start in range(0, c.type.count, words.count):
+        x, y, sums = (emit_shuffle(builder, each, each, range(start, start + words.count)) for each in (a, b, c))
+        pairs = builder.bitcast(x, words), builder.bitcast(y, words)
+        parts.append(_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", sums.type, sums, *pairs))
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        parts = [emit_shuffle(builder, *halves, lanes) for halves in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _from_bfloat16(builder: Any, halves: Any) -> Any:
+    words = ir.VectorType(_INT, halves.type.count)
+    bits = builder.shl(builder.zext(halves, words), words(16))
+    return builder.bitcast(bits, ir.VectorType(ir.FloatType(), words.count))
+
+
+def _to_bfloat16(builder: Any, floats: Any) -> Any:
+    """To the nearest, and a tie to the even one. A NaN stays one."""
+    words = ir.VectorType(_INT, floats.type.count)
+    bits = builder.bitcast(floats, words)
+    odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    rounded = builder.lshr(builder.add(builder.add(bits, words(0x7FFF)), odd), words(16))
+    rounded = builder.select(builder.fcmp_ordered("ord", floats, floats), rounded, words(0x7FC0))
+    return builder.trunc(rounded, ir.VectorType(ir.IntType(16), words.count))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -199,8 +232,8 @@ def store(typing: Any, pointer: Any, vector: Any) -> Any:
 
 @primitive
 def load_first(typing: Any, pointer: Any, count: Any, length: Any) -> Any:
-    """Reads no more than `count` lanes, and gives zeros for the others."""
-    vector = Vector(pointer.dtype, length.literal_value)
+    """Reads no more than `count` lanes, and gives zeros for the others. bfloat16 becomes float32."""
+    vector, widens = Vector(pointer.dtype, length.literal_value), pointer.dtype == bfloat16
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         source, count, _ = arguments
@@ -212,23 +245,25 @@ def load_first(typing: Any, pointer: Any, count: Any, length: Any) -> Any:
                 name = f"llvm.masked.load.v{vector.length}{vector.llvm.element.intrinsic_name}.p0"
                 mask = _first_lanes(builder, count, vector.length)
                 builder.store(_call(builder, name, vector.llvm, source, _INT(1), mask, vector.llvm(None)), result)
-        return builder.load(result)
+        return _from_bfloat16(builder, builder.load(result)) if widens else builder.load(result)
 
-    return vector(pointer, types.int64, length), emit
+    return (Vector(types.float32, vector.length) if widens else vector)(pointer, types.int64, length), emit
 
 
 @primitive
 def store_first(typing: Any, pointer: Any, count: Any, vector: Any) -> Any:
-    """Writes no more than `count` lanes."""
+    """Writes no more than `count` lanes, rounded if the pointer is to bfloat16."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         target, count, value = arguments
+        if pointer.dtype == bfloat16:
+            value = _to_bfloat16(builder, value)
         with builder.if_else(builder.icmp_signed(">=", count, count.type(vector.length)), likely=True) as (whole, part):
             with whole:
                 emit_store(builder, target, value)
             with part:
-                mask = _first_lanes(builder, count, vector.length)
-                _call(builder, f"llvm.masked.store.v{vector.length}f32.p0", ir.VoidType(), value, target, _INT(1), mask)
+                name = f"llvm.masked.store.v{vector.length}{value.type.element.intrinsic_name}.p0"
+                _call(builder, name, ir.VoidType(), value, target, _INT(1), _first_lanes(builder, count, vector.length))
 
     return types.void(pointer, types.int64, vector), emit
 

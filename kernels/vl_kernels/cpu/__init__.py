@@ -1,1 +1,1 @@
-"""Kernels for float32 on a CPU, written for Numba. This folder launches them on tensors, and jit/ has their source."""
+"""CPU kernels for float32 and bfloat16, in Numba. This folder launches them on tensors, and jit/ has their source."""

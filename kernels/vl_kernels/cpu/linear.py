@@ -22,11 +22,11 @@ WORTH_THREADS = 2**16  # multiplications
 
 def prepare_linear(weight: Tensor, bias: Tensor | None) -> Linear:
     """The result holds a packed copy of the weight, and not the weight itself."""
-    if weight.dtype is torch.float32 or not has_feature("avx512bf16"):
+    if weight.dtype is not torch.bfloat16 or not has_feature("avx512bf16"):
         return in_float32(_product(pack_dense(weight.float()), weight.shape, bias))
     pairs = pack_pairs(weight)
     product = _product(pairs, (len(weight), pairs.inputs), bias)
-    return lambda x: product(as_pairs(x)).to(x.dtype)
+    return lambda x: product(as_pairs(x.bfloat16())).to(x.dtype)
 
 
 def prepare_quantized(matrix: QuantizedMatrix, bias: Tensor | None) -> Linear:

@@ -24,9 +24,9 @@ class PackedMatrix:
 
 def pack_dense(weight: Tensor) -> PackedMatrix:
     """In 16 bits, if one of those types holds every weight exactly, as it does those of a checkpoint stored in it."""
-    outputs, inputs = weight.shape
+    inputs = weight.shape[1]
     dtype = next((each for each in (torch.bfloat16, torch.float16) if _holds(each, weight)), torch.float32)
-    panels = _panels(F.pad(weight, (0, 0, 0, -outputs % PANEL)) if outputs % PANEL else weight)
+    panels = _panels(_in_whole_panels(weight))
     if dtype == torch.bfloat16:  # outputs j and j + PANEL / 2 are the halves of a word, which a shift and a mask widen
         panels = panels.unflatten(2, (2, -1)).transpose(2, 3)
     weights = huge_pages.for_weights(panels.shape, dtype).copy_(panels)
@@ -35,7 +35,7 @@ def pack_dense(weight: Tensor) -> PackedMatrix:
 
 def pack_pairs(weight: Tensor) -> PackedMatrix:
     """Each two inputs of a bfloat16 matrix count as one."""
-    panels = _panels(as_pairs(F.pad(weight, (0, 0, 0, -len(weight) % PANEL))))
+    panels = _panels(as_pairs(_in_whole_panels(weight)))
     weights = huge_pages.for_weights(panels.shape, panels.dtype).copy_(panels)
     return PackedMatrix("pairs", panels.shape[1], None, weights, torch.empty(0, dtype=torch.uint8))
 
@@ -64,6 +64,11 @@ def pack_quantized(matrix: QuantizedMatrix) -> PackedMatrix:
     groups = torch.cat([scales, _panels(matrix.zeros)], dim=2)
     codes, groups = (huge_pages.for_weights(each.shape, torch.uint8).copy_(each) for each in (codes, groups))
     return PackedMatrix(kind, inputs, matrix.format.group_size, codes, groups)
+
+
+def _in_whole_panels(weight: Tensor) -> Tensor:
+    """`F.pad` would copy a weight that needs no padding."""
+    return F.pad(weight, (0, 0, 0, missing)) if (missing := -len(weight) % PANEL) else weight
 
 
 def _panels(matrix: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ next stretch while it multiplies the present one. Every sum starts at the bias a
 weights are summed less their zero points, over each run of inputs that share a scale, and the scale is applied to that
 sum. So a row's result depends neither on the other rows of its batch nor on the instruction set.
 
-With "pairs", each word of x and of W holds two inputs in bfloat16, which one instruction multiplies.
+The exception is "pairs": each word of x and of W holds two inputs in bfloat16, which one instruction of AVX-512
+multiplies and rounds in its own way.
 """
 
 from typing import Any, NamedTuple

@@ -167,8 +167,8 @@ def _clear_last_panel(keys: Floats, blocks: int, head_dim: int, width: int) -> N
 
 
 def attention(stored_as: str) -> Any:
-    dtype = {"float32": float32, "bfloat16": bfloat16, "int8": int8}[stored_as]
-    copy, itemsize = _copy_int8 if dtype == int8 else _copy_unscaled(dtype), dtype.bitwidth // 8
+    dtype, itemsize = {"float32": (float32, 4), "bfloat16": (bfloat16, 2), "int8": (int8, 1)}[stored_as]
+    copy = _copy_int8 if stored_as == "int8" else _copy_unscaled(dtype)
 
     def kernel(
         task: int,

@@ -251,11 +251,16 @@ class Supervisor:
         return EngineDeadError(f"Rank {rank} exited with status {status}.{hint}")
 
     def _write(self) -> None:
+        """As a stream of pickles. `Connection.send` would copy a large file, holding the GIL at both ends."""
         try:
-            while message := self._outbox.get():
-                pickled = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-                self._connections[0].send_bytes(pickled)
-                del message, pickled  # or a file would stay in memory until the next message
+            with open(self._connections[0].fileno(), "wb", closefd=False) as core:
+                while message := self._outbox.get():
+                    if isinstance(message, bytes):
+                        core.write(message)
+                    else:
+                        pickle.dump(message, core, pickle.HIGHEST_PROTOCOL)
+                    core.flush()
+                    del message  # or a file would stay in memory until the next message
         except OSError:
             pass  # the reader reports a core that has gone
         except Exception:

@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import os
+import pickle
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -255,8 +256,9 @@ class RankStartup:
 
 def _listen(engine: Connection, core: EngineCore) -> None:
     try:
-        while True:
-            core.post(engine.recv())
+        with open(engine.fileno(), "rb", closefd=False) as pickles:
+            while True:
+                core.post(pickle.load(pickles))
     except (EOFError, ConnectionError):
         os._exit(0)
     except BaseException:

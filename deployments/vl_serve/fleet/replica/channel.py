@@ -18,6 +18,7 @@ import pickle
 import secrets
 import struct
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Protocol, Self
 
 from vl_engine.protocol.messages import MediaFile
@@ -50,6 +51,13 @@ class ReplicaConnection(Protocol):
     def abort(self, attempt_id: int) -> None: ...
 
     def send_file(self, file: MediaFile) -> None: ...
+
+
+def _frame(messages: list[tuple[int, Any]]) -> list[bytes]:
+    """In parts. A pickler hands large `bytes` to `write` as they are, and a copy would hold up every stream."""
+    parts: list[bytes] = []
+    pickle.dump(messages, SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+    return [_HEADER.pack(PROTOCOL, sum(map(len, parts))), *parts]
 
 
 class _FrameStream:
@@ -110,9 +118,11 @@ class _FrameStream:
         self._write(outbox)
 
     def _write(self, messages: list[tuple[int, Any]]) -> None:
+        self._write_frame(_frame(messages))
+
+    def _write_frame(self, parts: list[bytes]) -> None:
         if not self._writer.is_closing():
-            frame = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._writer.write(_HEADER.pack(PROTOCOL, len(frame)) + frame)
+            self._writer.writelines(parts)
 
 
 class TokenSender(_FrameStream):
@@ -159,10 +169,10 @@ class _TokenReceiver(_FrameStream):
             self._report(ConnectionEvent.CLOSED)
 
     async def _send_files(self) -> None:
-        """One at a time, so that the socket's buffer holds a copy of only one."""
+        """One at a time, so that the socket's buffer holds only one. Pickling may read the file from disk."""
         with contextlib.suppress(OSError):
             while True:
-                self._write([(NO_ATTEMPT, await self._files.get())])
+                self._write_frame(await asyncio.to_thread(_frame, [(NO_ATTEMPT, await self._files.get())]))
                 await self._writer.drain()
 
     def _on_message(self, attempt_id: int, message: Any) -> None:

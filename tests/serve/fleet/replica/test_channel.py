@@ -46,6 +46,13 @@ def test_a_steps_updates_leave_in_one_frame_in_order_and_aborts_come_back(monkey
     run(test())
 
 
+def test_a_frame_holds_a_large_file_itself_and_no_copy():
+    content = bytes(2**20)
+    _, *parts = channel._frame([(1, content)])
+    assert any(part is content for part in parts)
+    assert pickle.loads(b"".join(parts)) == [(1, content)]
+
+
 def test_a_sender_without_the_secret_is_dropped_unread():
     async def test():
         ingress, received = await listener()

@@ -81,7 +81,11 @@ def test_kernels_that_read_the_device_get_no_graphs_and_no_warning(tiny_checkpoi
     assert (worker.model_runner.graphs, channel.failures) == (None, set())
 
 
-@pytest.mark.parametrize("lost", [{"vision"}, {"mixed"}, {"adapter"}, {"decode", "mixed", "adapter"}], ids=str)
+@pytest.mark.parametrize(
+    "lost",
+    [{"vision"}, {"mixed"}, {"adapter"}, {"decode", "mixed", "adapter"}],
+    ids=lambda kinds: "-".join(sorted(kinds)),
+)
 def test_a_fallback_turns_off_only_the_graphs_that_hold_it(tiny_checkpoint, channel, lost):
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_num_batched_patches": 256}
     harness = Harness(tiny_checkpoint, enable_lora=True, max_loras=1, max_lora_rank=16, **sizes)

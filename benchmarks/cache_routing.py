@@ -31,7 +31,9 @@ class FollowUp(NamedTuple):
     seconds: float
 
 
-async def converse(url: str, conversations: int, turns: int, at_once: int, seed: int = 0) -> list[FollowUp]:
+async def converse(
+    url: str, conversations: int, turns: int, at_once: int, seed: int = 0, least_pause_s: float = 0.0
+) -> list[FollowUp]:
     """Each conversation is about a picture of its own, and pauses between turns."""
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
     model = (await client.models.list()).data[0].id
@@ -42,7 +44,7 @@ async def converse(url: str, conversations: int, turns: int, at_once: int, seed:
         messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": image}}]}]
         async with slots:
             for turn in range(turns):
-                await asyncio.sleep(rng.uniform(0, 0.5))
+                await asyncio.sleep(least_pause_s + rng.uniform(0, 0.5))
                 start = time.perf_counter()
                 answer = await client.chat.completions.create(model=model, messages=messages, max_tokens=4)
                 if turn:

@@ -99,7 +99,8 @@ def post(fleet, path="/v1/chat/completions", headers=None, **body):
 
 
 def test_follow_up_turns_find_their_image_cached_while_conversations_spread(fleet):
-    follow_ups = asyncio.run(converse(fleet.url, conversations=15, turns=4, at_once=4, seed=100))
+    """The other ingress learns of an image from a replica's next report, so a turn waits for that."""
+    follow_ups = asyncio.run(converse(fleet.url, conversations=15, turns=4, at_once=4, seed=100, least_pause_s=1.0))
     assert sum(turn.cached for turn in follow_ups) >= 0.9 * 45
     assert all(replica.report.counters.encoded_media for replica in fleet.replicas().values())
 

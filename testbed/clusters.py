@@ -39,13 +39,17 @@ def is_healthy(url):
 
 @contextlib.contextmanager
 def serve_cluster(num_cpus=16, **node_options):
-    """A cluster with Serve's proxy running and no application. Yields the proxy's URL. One at a time in a process."""
+    """A cluster with Serve's proxy running and no application. Yields the proxy's URL. One at a time in a process.
+
+    Only the head has a proxy. Nodes added later share its address, so their proxies would share its port, and the
+    kernel would give connections to one that Serve is about to stop. A load balancer sends such a proxy none.
+    """
     with local_cluster(num_cpus=num_cpus, **node_options):
         from ray import serve
         from ray.serve import context
 
         port = free_port()
-        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
         try:
             yield f"http://127.0.0.1:{port}"
         finally:

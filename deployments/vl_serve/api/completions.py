@@ -12,7 +12,7 @@ from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.errors import RequestError
 from vl_engine.frontend.events import OutputEvent
 from vl_engine.frontend.generation import Generation
-from vl_engine.inputs.media.loader import MediaRef
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.inputs.prompts.raw import RawPrompt
 from vl_engine.protocol.logprobs import Logprobs
 from vl_serve.api import shapes, unknown_fields

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, takewhile
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
-from vl_engine.inputs.media.loader import MediaRef
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.tools.toolset import ToolSet
 
 Role = Literal["system", "user", "assistant", "tool"]

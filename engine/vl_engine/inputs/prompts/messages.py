@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from vl_engine.config.declaration import suggestion
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import LOW_DETAIL_PIXELS, OPTION_NAMES, PromptOptions
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.inputs.media.sources import scheme_of
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, MessageToolCall, Role
 from vl_engine.inputs.prompts.unread import LONGEST_NAME, REASONING_KEYS, is_empty, plain_name, refuse_unread

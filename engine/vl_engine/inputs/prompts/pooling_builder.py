@@ -14,8 +14,8 @@ from vl_engine.checkpoints.processor_files import given_template
 from vl_engine.checkpoints.tokenizer import Tokenizer
 from vl_engine.config.settings import EngineSettings
 from vl_engine.errors import PromptTooLargeError, RequestError, StartupError
-from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import FrameMetadata
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.inputs.prompts.builder import PromptBuilder, cache_salt_of
 from vl_engine.inputs.prompts.conversation import ChatMessage, ContentPart, Conversation, Role
 from vl_engine.inputs.prompts.pooling_inputs import EmbeddingInput, Item

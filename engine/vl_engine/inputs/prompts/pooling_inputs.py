@@ -7,8 +7,8 @@ from numbers import Integral
 from typing import Any
 
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import OPTION_NAMES, PromptOptions
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.inputs.media.sources import is_decoded
 from vl_engine.inputs.prompts.conversation import ContentPart, Conversation
 from vl_engine.inputs.prompts.messages import read_parts, with_base64_scheme

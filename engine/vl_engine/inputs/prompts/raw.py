@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media.loader import MediaRef
 from vl_engine.inputs.media.options import PromptOptions
+from vl_engine.inputs.media.reference import MediaRef
 from vl_engine.protocol.fields import as_object
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vl_engine.config.settings import EngineSettings
+from vl_engine.cores import usable_cores
 from vl_engine.errors import StartupError
 from vl_serve.cli import batch_files, batch_report, flags
 from vl_serve.scratch import temporary_files_in_scratch
@@ -193,7 +194,7 @@ def _own_cluster(settings: EngineSettings, engines: int | None) -> Iterator[None
     from vl_serve.local.cluster import local_cluster
 
     # On a CPU the engines take all of these but one, which renders. A second thread on a core would only slow them.
-    cores = min(len(os.sched_getaffinity(0)), psutil.cpu_count(logical=False) or sys.maxsize)
+    cores = min(usable_cores(), psutil.cpu_count(logical=False) or sys.maxsize)
     with local_cluster(num_cpus=cores + 1):
         import ray
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import psutil
 
+from vl_engine.cores import usable_cores
 from vl_engine.errors import EngineError, RequestError
 
 QUICK_NICENESS = 5  # running streams come first
@@ -160,7 +161,7 @@ class ChildPool:
         deadline = time.monotonic() + _CROWDED_WAIT_S
         with self._starting:
             self._started = [each for each in self._started if each.is_running]
-            is_crowded = len(self._started) >= len(os.sched_getaffinity(0))
+            is_crowded = len(self._started) >= usable_cores()
             if child := self._take_idle(key, max(_BUSY_WAIT_S, deadline - time.monotonic() if is_crowded else 0)):
                 return child
             self._started.append(child := Child(self._module, self._niceness))

@@ -5,6 +5,7 @@ import os
 import torch
 
 from vl_engine.config.settings import EngineSettings
+from vl_engine.cores import usable_cores
 from vl_engine.errors import StartupError
 from vl_engine.planning.limits import DeviceMemory
 from vl_engine.protocol.startup import EXPANDABLE_SEGMENTS
@@ -16,7 +17,10 @@ from vl_kernels.device import device_name
 def claim_device(settings: EngineSettings, rank: int) -> torch.device:
     size = settings.tensor_parallel_size
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        torch.set_num_threads(max(torch.get_num_threads() // size, 1))
+        threads = torch.get_num_threads()
+        if "OMP_NUM_THREADS" not in os.environ:
+            threads = min(threads, usable_cores())
+        torch.set_num_threads(max(threads // size, 1))
         return torch.device("cpu")
     try:
         torch.cuda.init()

@@ -4,13 +4,13 @@ torch and Pillow resize in two passes, the width first, and round to 8 bits betw
 by itself and the second each column, so either can run on bands of the picture.
 """
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from vl_engine.cores import usable_cores
 from vl_engine.inputs.media.options import Size
 
 Resample = Callable[[np.ndarray, Size], np.ndarray]  # of uint8 [height, width, channels]; it releases the GIL
@@ -30,10 +30,6 @@ def resample_in_bands(resample: Resample, pixels: np.ndarray, size: Size) -> np.
         return _in_bands(resample, pixels, size, threads)
     finally:
         _spreading.release()
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def _threads_for(old: Size, new: Size) -> int:

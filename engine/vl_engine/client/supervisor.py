@@ -261,7 +261,7 @@ class Supervisor:
                         pickle.dump(message, core, pickle.HIGHEST_PROTOCOL)
                     core.flush()
                     del message  # or a file would stay in memory until the next message
-        except OSError:
+        except ConnectionError:
             pass  # the reader reports a core that has gone
         except Exception:
             self._processes[0].kill()  # a core that gets no more requests must not look healthy

@@ -53,10 +53,11 @@ class ReplicaConnection(Protocol):
     def send_file(self, file: MediaFile) -> None: ...
 
 
-def _frame(messages: list[tuple[int, Any]]) -> list[bytes]:
-    """In parts. A pickler hands large `bytes` to `write` as they are, and a copy would hold up every stream."""
-    parts: list[bytes] = []
-    pickle.dump(messages, SimpleNamespace(write=parts.append), pickle.HIGHEST_PROTOCOL)
+def _frame(messages: list[tuple[int, Any]]) -> list[bytes | memoryview]:
+    """In parts. A pickler hands large `bytes` and arrays to `write` as they are, and a copy would stall streams."""
+    written: list[bytes | pickle.PickleBuffer] = []
+    pickle.dump(messages, SimpleNamespace(write=written.append), pickle.HIGHEST_PROTOCOL)
+    parts = [part.raw() if isinstance(part, pickle.PickleBuffer) else part for part in written]
     return [_HEADER.pack(PROTOCOL, sum(map(len, parts))), *parts]
 
 
@@ -120,7 +121,7 @@ class _FrameStream:
     def _write(self, messages: list[tuple[int, Any]]) -> None:
         self._write_frame(_frame(messages))
 
-    def _write_frame(self, parts: list[bytes]) -> None:
+    def _write_frame(self, parts: list[bytes | memoryview]) -> None:
         if not self._writer.is_closing():
             self._writer.writelines(parts)
 
@@ -170,10 +171,15 @@ class _TokenReceiver(_FrameStream):
 
     async def _send_files(self) -> None:
         """One at a time, so that the socket's buffer holds only one. Pickling may read the file from disk."""
-        with contextlib.suppress(OSError):
+        try:
             while True:
                 self._write_frame(await asyncio.to_thread(_frame, [(NO_ATTEMPT, await self._files.get())]))
                 await self._writer.drain()
+        except ConnectionError:
+            pass  # the reader reports a replica that has gone
+        except Exception:
+            logger.exception("A token connection was closed, because a media file could not be sent on it.")
+            self.close()  # so that its requests fail over, and none waits for a file that will never come
 
     def _on_message(self, attempt_id: int, message: Any) -> None:
         if self.replica:

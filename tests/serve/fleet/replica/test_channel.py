@@ -2,7 +2,10 @@ import asyncio
 import dataclasses
 import pickle
 
+import numpy as np
+
 from vl_engine.errors import RequestError
+from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.protocol.messages import MediaFile
 from vl_engine.protocol.request import Update
 from vl_serve.fleet.replica import channel
@@ -51,6 +54,38 @@ def test_a_frame_holds_a_large_file_itself_and_no_copy():
     _, *parts = channel._frame([(1, content)])
     assert any(part is content for part in parts)
     assert pickle.loads(b"".join(parts)) == [(1, content)]
+
+
+def test_a_large_array_arrives_whole():
+    pixels = np.random.default_rng(0).random((200, 200, 3))
+
+    async def test():
+        ingress, received = await listener()
+        sender = await TokenSender.connect(ingress.address, "a")
+        (await received.get())[2].send_file(MediaFile(b"key", pixels))
+        arrived = asyncio.Queue()
+        listening = asyncio.create_task(sender.listen(print, arrived.put_nowait))
+        assert np.array_equal((await arrived.get()).source, pixels)
+        ingress.close()
+        await listening
+
+    run(test())
+
+
+def test_a_file_that_cannot_be_sent_closes_the_connection_so_that_no_request_waits_behind_it(tmp_path, caplog):
+    lost = SpilledFile(b"content")
+    lost.path = tmp_path / "removed"
+
+    async def test():
+        ingress, received = await listener()
+        sender = await TokenSender.connect(ingress.address, "a")
+        (await received.get())[2].send_file(MediaFile(b"key", SpilledSource(lost, bytes)))
+        await sender.listen(print, print)
+        assert (await received.get())[1] is ConnectionEvent.CLOSED
+        ingress.close()
+
+    run(test())
+    assert "FileNotFoundError" in caplog.text
 
 
 def test_a_sender_without_the_secret_is_dropped_unread():

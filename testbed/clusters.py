@@ -42,7 +42,7 @@ def serve_cluster(num_cpus=16, **node_options):
     """A cluster with Serve's proxy running and no application. Yields the proxy's URL. One at a time in a process.
 
     Only the head has a proxy. Nodes added later share its address, so their proxies would share its port, and the
-    kernel would give connections to one that Serve is about to stop. A load balancer sends such a proxy none.
+    kernel would give connections to one that Serve is about to stop.
     """
     with local_cluster(num_cpus=num_cpus, **node_options):
         from ray import serve

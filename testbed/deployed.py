@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from testbed.clusters import apply_config, deploy, read_config, serve_details, wait_until
 from vl_serve.fleet.replica.messages import ReplicaReport
+from vl_serve.ray_internals import HEAD_NODE_RESOURCE
 
 NAME = "vl-serve"
 MODEL = "tiny"
@@ -30,15 +31,17 @@ class Deployed:
     def __init__(self, url, checkpoint):
         self.url, self._checkpoint = url, checkpoint
 
-    def deploy(self, engine, ingresses=1, environment=(), ingress=(), **args):
-        """`engine` and `ingress` go into those deployments' blocks of configs/demo.yaml."""
+    def deploy(self, engine, ingresses=1, environment=(), **args):
+        """`engine` goes into that deployment's block of configs/demo.yaml."""
         self._config = read_config("demo.yaml")
         application = self._config["applications"][0]
         application["args"]["hang_timeout_s"] = 600  # tests pause the engines to keep streams open
         application["args"] |= {"model": str(self._checkpoint), "served_model_name": MODEL, **args}
         application["runtime_env"]["env_vars"] |= dict(environment)
         self._ingress, self._engine = application["deployments"]
-        self._ingress |= {"num_replicas": ingresses, **dict(ingress)}
+        # Beside the only proxy, which would send nothing to an ingress on another node while it has one on its own.
+        self._ingress["ray_actor_options"]["resources"] = {HEAD_NODE_RESOURCE: 0.001}
+        self._ingress["num_replicas"] = ingresses
         del self._engine["num_replicas"]
         self._engine |= engine
         deploy(self._config)

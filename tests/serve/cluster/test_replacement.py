@@ -21,7 +21,6 @@ from vl_serve.fleet.replica.messages import ReplicaReport
 from vl_serve.ray_internals import LocalNode
 
 ONLY_HERE = {"replaceable": 1}  # a resource that keeps the engines on this module's nodes
-ON_THE_HEAD = {"node:__internal_head__": 0.001}
 QUESTION = {"model": "tuned", "seed": 1, "temperature": 1.0, "ignore_eos": True}
 
 
@@ -38,9 +37,8 @@ def api(fleet, tiny_checkpoint, tmp_path_factory):
     # A request that had to wait for a replica to start would fail.
     engine = {"num_replicas": 1, "ray_actor_options": {"num_cpus": 0, "resources": ONLY_HERE}}
     engine["graceful_shutdown_timeout_s"] = 600  # so no stream moves merely because its replica was killed
-    ingress = {"ray_actor_options": {"num_cpus": 0, "resources": ON_THE_HEAD}}
     sources = tmp_path_factory.mktemp("sources")
-    fleet.deploy(engine, 1, admin.ENVIRONMENT, ingress, replica_timeout_s=2, allowed_lora_sources=str(sources))
+    fleet.deploy(engine, 1, admin.ENVIRONMENT, replica_timeout_s=2, allowed_lora_sources=str(sources))
     fleet.wait_for(1)
     assert 0.5 < fleet.metric("vl_start_seconds") < time.monotonic() - began
     admin.load(fleet, sources / "tuned", tiny_checkpoint, seed=0)

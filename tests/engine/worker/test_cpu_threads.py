@@ -1,5 +1,3 @@
-import builtins
-import io
 import os
 
 import pytest
@@ -53,16 +51,13 @@ def test_steps_give_up_a_thread_beside_a_busy_process_and_take_it_back(tiny_chec
     "quota, ranks, chosen, threads",
     [("max", 1, None, 32), ("400000", 1, None, 4), ("400000", 2, None, 2), ("50000", 2, None, 1), ("400000", 1, 8, 8)],
 )
-def test_the_engine_keeps_within_a_containers_quota_unless_told_otherwise(monkeypatch, quota, ranks, chosen, threads):
+def test_the_engine_keeps_within_a_containers_quota_unless_told_otherwise(
+    monkeypatch, tmp_path, quota, ranks, chosen, threads
+):
     """The host has 32 cores of two threads each. The quota is in microseconds of every 100,000."""
-    limit, real_open, exists, counts = "/sys/fs/cgroup/cpu.max", open, os.path.exists, []
-
-    def open_in_container(path, *args, **kwargs):
-        return io.StringIO(f"{quota} 100000\n") if path == limit else real_open(path, *args, **kwargs)
-
-    monkeypatch.setattr(builtins, "open", open_in_container)
-    monkeypatch.setattr(os.path, "exists", lambda path: path == limit or exists(path))
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    limit, counts = tmp_path / "cpu.max", []
+    limit.write_text(f"{quota} 100000\n")
+    monkeypatch.setattr("vl_engine.cores._CPU_MAX", limit)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)))
     monkeypatch.setattr("torch.get_num_threads", lambda: chosen or 32)
     monkeypatch.setattr("torch.set_num_threads", counts.append)

@@ -19,10 +19,9 @@ from testbed.standins import picture
 from vl_engine import RequestError, SamplingParams, StartupError
 from vl_engine.client.engine import EngineClient
 from vl_engine.config.settings import EngineSettings
-from vl_engine.errors import EngineDeadError
+from vl_engine.errors import EngineDeadError, EngineError
 from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.inputs.prompts.builder import PromptBuilder
-from vl_engine.protocol.messages import MediaFile
 from vl_engine.protocol.request import Prompt
 
 MESSAGES = [user(picture(1), "What is this?")]
@@ -194,13 +193,14 @@ def test_a_dead_or_hung_rank_fails_the_health_check_and_takes_the_others_along(
         assert not busy or isinstance(arrived[-1], EngineDeadError)
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_an_engine_that_a_file_cannot_be_written_to_ends_and_does_not_hang(tiny_checkpoint, tmp_path):
-    lost = SpilledFile(b"content")
+def test_a_download_that_was_removed_from_disk_fails_only_its_own_request(engine, tmp_path):
+    builder = PromptBuilder(EngineSettings(model="unused"), engine.checkpoint, engine.tokenizer, trusted=True)
+    request = builder.request("lost", asyncio.run(builder.chat([user(picture(78), "And this?")])), greedy(1))
+    lost, answers = SpilledFile(b"content"), queue.SimpleQueue()
     lost.path = tmp_path / "removed"
-    with start(tiny_checkpoint) as engine:
-        engine._supervisor.send(MediaFile(b"key", SpilledSource(lost, bytes)))
-        assert eventually(lambda: gone(engine.info.pids))
+    engine.submit(request.without_files(), answers.put, lambda key: engine.provide(key, SpilledSource(lost, bytes)))
+    assert type(answers.get(timeout=60)) is EngineError
+    assert len(whole(engine, greedy(3)).token_ids) == 3
 
 
 def test_the_ranks_end_when_their_parent_is_killed(tiny_checkpoint):

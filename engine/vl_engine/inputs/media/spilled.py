@@ -39,4 +39,17 @@ class SpilledSource:
         return self.from_content(self.file.read()).load()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_content, (self.file.read(),)
+        try:
+            return self.from_content, (self.file.read(),)
+        except OSError as error:
+            return _UnreadableSource, (error,)
+
+
+@dataclass(frozen=True)
+class _UnreadableSource:
+    """Fails only the requests that need the file. An error while pickling would end a connection that others share."""
+
+    error: OSError
+
+    def load(self) -> "Tensor":
+        raise self.error

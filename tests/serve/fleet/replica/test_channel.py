@@ -1,11 +1,11 @@
 import asyncio
 import dataclasses
 import pickle
+import threading
 
 import numpy as np
 
 from vl_engine.errors import RequestError
-from vl_engine.inputs.media.spilled import SpilledFile, SpilledSource
 from vl_engine.protocol.messages import MediaFile
 from vl_engine.protocol.request import Update
 from vl_serve.fleet.replica import channel
@@ -72,20 +72,17 @@ def test_a_large_array_arrives_whole():
     run(test())
 
 
-def test_a_file_that_cannot_be_sent_closes_the_connection_so_that_no_request_waits_behind_it(tmp_path, caplog):
-    lost = SpilledFile(b"content")
-    lost.path = tmp_path / "removed"
-
+def test_a_file_that_cannot_be_sent_closes_the_connection_so_that_no_request_waits_behind_it(caplog):
     async def test():
         ingress, received = await listener()
         sender = await TokenSender.connect(ingress.address, "a")
-        (await received.get())[2].send_file(MediaFile(b"key", SpilledSource(lost, bytes)))
+        (await received.get())[2].send_file(MediaFile(b"key", threading.Lock()))
         await sender.listen(print, print)
         assert (await received.get())[1] is ConnectionEvent.CLOSED
         ingress.close()
 
     run(test())
-    assert "FileNotFoundError" in caplog.text
+    assert "cannot pickle" in caplog.text
 
 
 def test_a_sender_without_the_secret_is_dropped_unread():

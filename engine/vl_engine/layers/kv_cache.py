@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -25,7 +26,7 @@ class KVSpec:
 
 
 class KVCache:
-    """It is never cleared: a slot that was not written may hold anything."""
+    """A slot that was not written may hold anything."""
 
     def __init__(self, specs: Mapping[Module, KVSpec], pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self.pages = pages
@@ -40,3 +41,8 @@ class KVCache:
     def __getitem__(self, layer: Module) -> tuple[Pages, Pages]:
         """The keys and the values."""
         return self._layers[layer]
+
+    def clear_page(self, page: int) -> None:
+        for pages in chain.from_iterable(self._layers.values()):
+            for tensor in (pages.codes, pages.scales) if isinstance(pages, Int8Pages) else (pages,):
+                tensor[:, page].zero_()

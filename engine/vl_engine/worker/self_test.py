@@ -117,6 +117,7 @@ def _decoder_errors(worker: Worker) -> Iterator[tuple[str, float]]:
     worker.encoder_runner.embeddings[_IMAGE] = image.to(model.copier.device, model.dtype)
     # One sequence decodes in the last batch slot and page. Another prefills in the first, where there is room for it.
     last = worker.limits.max_seqs - 1, runner.kv_cache.pages - 1
+    runner.kv_cache.clear_page(last[1])  # an MTP head reads its keys for this prompt, which no step here writes
     prompt = _made_up_step([(*last, 0, 4)], decodes=0)
     runner.run_eagerly(prompt, StepShape.of(prompt))
     decode, chunk = [(*last, 4, 5)], [(0, 0, 0, 4)]

@@ -331,6 +331,9 @@ def test_the_self_test_notices_a_graph_that_does_not_settle_drafts_or_advance_th
         return (lambda: None) if run.func.__name__ == skipped else run
 
     harness = Harness(cached_right_head(), capture=capture, max_num_seqs=2, max_num_batched_tokens=16)
+    for pages in harness.worker.model_runner.kv_cache._layers.values():
+        for each in pages:
+            each.fill_(float("nan"))  # as unwritten memory may be, which would make both sides alike
     errors = [error for step, error in graph_errors(harness.worker).items() if step.startswith("the end")]
     assert len(errors) == 2 and all(error > 0.1 if skipped else error == 0 for error in errors)
 
